@@ -1,0 +1,1 @@
+"""What the orchestrator and the workload agree on. Nothing here imports torch."""

@@ -1,0 +1,31 @@
+"""Exit codes, and the error for input that cannot be used."""
+
+import difflib
+from collections.abc import Iterable
+from enum import IntEnum
+
+
+class ExitCode(IntEnum):
+    SUCCESS = 0
+    FAILED = 1
+    USAGE = 2
+    INTERRUPTED = 130
+
+
+class UsageError(Exception):
+    """All that is wrong with the user's input. Each problem names its cause and its fix."""
+
+    def __init__(self, *problems: str) -> None:
+        super().__init__("\n".join(problems))
+        self.problems = list(problems)
+
+    def for_terminal(self) -> str:
+        return "\n".join(f"error: {problem}" for problem in self.problems)
+
+
+def nearest(name: str, valid: Iterable[str]) -> str:
+    """A sentence that offers the nearest valid name, or all of them when none is near."""
+    choices = sorted(valid)
+    if close := difflib.get_close_matches(name.lower(), choices, n=1):
+        return f"Did you mean {close[0]}?"
+    return f"Choose from: {', '.join(choices)}."

@@ -1,0 +1,81 @@
+"""What rank 0 reports. A record is its launcher's opening record with these events applied in order."""
+
+from collections.abc import Iterable
+from datetime import datetime
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from workload.contract.record import Absence, BenchmarkOutcome, Failure, Measurement, Record, Status
+
+
+class _Event(BaseModel):
+    model_config = ConfigDict(defer_build=True)
+
+
+class Described(_Event):
+    """Adds to the spec and the environment."""
+
+    kind: Literal["described"] = "described"
+    run_id: str | None = None
+    started_at: datetime | None = None
+    spec: dict[str, Any] = Field(default_factory=dict)
+    environment: dict[str, Any] = Field(default_factory=dict)
+
+
+class Measured(_Event):
+    kind: Literal["measured"] = "measured"
+    measurements: list[Measurement] = Field(default_factory=list)
+    absent: list[Absence] = Field(default_factory=list)
+
+
+class Noticed(_Event):
+    kind: Literal["noticed"] = "noticed"
+    text: str
+
+
+class BenchmarkEnded(_Event):
+    kind: Literal["benchmark_ended"] = "benchmark_ended"
+    outcome: BenchmarkOutcome
+
+
+class RunEnded(_Event):
+    kind: Literal["run_ended"] = "run_ended"
+    status: Status
+    at: datetime
+    failure: Failure | None = None
+
+
+class Progress(_Event):
+    """What is going on. It is no part of the record, and losing one loses nothing."""
+
+    kind: Literal["progress"] = "progress"
+    text: str
+    benchmark: str | None = None
+    missing_nodes: list[int] | None = None
+
+
+Event = Described | Measured | Noticed | BenchmarkEnded | RunEnded | Progress
+
+
+class Envelope(_Event):
+    event: Annotated[Event, Field(discriminator="kind")]
+
+
+def apply_events(opening: Record, events: Iterable[Event]) -> Record:
+    record = opening.model_copy(deep=True)
+    for event in events:
+        match event:
+            case Described():
+                record.spec |= event.spec
+                record.environment |= event.environment
+            case Measured():
+                record.measurements += event.measurements
+                record.absent += event.absent
+            case Noticed() if event.text not in record.notices:
+                record.notices.append(event.text)
+            case BenchmarkEnded():
+                record.benchmarks.append(event.outcome)
+            case RunEnded():
+                record.status, record.finished_at, record.failure = event.status, event.at, event.failure
+    return record

@@ -1,0 +1,61 @@
+"""What the orchestrator hands a node beside the rank variables, and what a failing node hands back."""
+
+import contextlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict
+
+from workload.contract.record import Failure, Record
+
+HANDOVER_VARIABLE = "WORKLOAD_LAUNCH"
+SCRATCH_VARIABLE = "WORKLOAD_SCRATCH"
+NODE_NAME_VARIABLE = "WORKLOAD_NODE_NAME"
+TERMINATION_LOG_VARIABLE = "WORKLOAD_TERMINATION_LOG"
+KUBERNETES_TERMINATION_LOG = "/dev/termination-log"
+# The kubelet cuts a message at 4096 bytes, and at less when a pod has over three containers.
+TERMINATION_MESSAGE_BYTES = 3000
+
+
+class Handover(BaseModel):
+    """An image may be older or newer than its launcher, so unknown fields are ignored and new ones have defaults."""
+
+    model_config = ConfigDict(defer_build=True)
+
+    launcher_version: str
+    opening: Record
+    # Only what the user set, so that the workload's own defaults apply to the rest.
+    work: dict[str, Any]
+    on_kubernetes: bool = False
+    needs_fast_network: bool = False
+    secret_variables: list[str] = []
+    # Where rank 0 itself stores the record, as its pod sees the place.
+    store: str | None = None
+
+
+def write_termination_message(failure: Failure, environ: Mapping[str, str]) -> None:
+    path = Path(environ.get(TERMINATION_LOG_VARIABLE, KUBERNETES_TERMINATION_LOG))
+    if TERMINATION_LOG_VARIABLE not in environ and not path.exists():
+        return
+    with contextlib.suppress(OSError):
+        path.write_bytes(termination_message(failure))
+
+
+def termination_message(failure: Failure) -> bytes:
+    """Whole JSON within the limit: the oldest log lines go first, then the end of the texts."""
+    while len(message := failure.model_dump_json(exclude_none=True).encode()) > TERMINATION_MESSAGE_BYTES:
+        if len(failure.log) > 1:
+            failure = failure.model_copy(update={"log": failure.log[1:]})
+        else:
+            texts = {"message": failure.message, "advice": failure.advice or ""}
+            name = max(texts, key=lambda key: len(texts[key]))
+            failure = failure.model_copy(update={"log": [], name: texts[name][: len(texts[name]) * 3 // 4]})
+    return message
+
+
+def read_termination_message(message: str) -> Failure | None:
+    try:
+        return Failure.model_validate_json(message)
+    except ValueError:
+        return None

@@ -1,0 +1,92 @@
+"""The result record. Stored records must open in every later release, so fields are only ever added."""
+
+import secrets
+from datetime import UTC, datetime
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, FiniteFloat
+
+SCHEMA_VERSION = 1
+
+Status = Literal["succeeded", "failed", "cancelled"]
+Params = dict[str, bool | int | float | str]
+
+
+class RecordPart(BaseModel):
+    # Fields from a later release are kept, not dropped.
+    model_config = ConfigDict(extra="allow", defer_build=True)
+
+
+class Failure(RecordPart):
+    reason: str
+    message: str
+    benchmark: str | None = None
+    node_rank: int | None = None
+    node: str | None = None
+    rank: int | None = None
+    log: list[str] = Field(default_factory=list)
+    advice: str | None = None
+
+
+class Measurement(RecordPart):
+    benchmark: str
+    metric: str
+    params: Params
+    unit: str
+    better: Literal["lower", "higher", "none"]
+    value: FiniteFloat
+    samples: list[FiniteFloat]
+    details: dict[str, Any] = Field(default_factory=dict)
+
+
+class Absence(RecordPart):
+    """What was asked for and not measured."""
+
+    benchmark: str
+    metrics: list[str]
+    params: Params
+    reason: str
+
+
+class BenchmarkOutcome(RecordPart):
+    name: str
+    status: Status
+    seconds: float
+    failure: Failure | None = None
+
+
+class Record(RecordPart):
+    schema_version: int = SCHEMA_VERSION
+    run_id: str = Field(pattern=r"^[A-Za-z0-9][\w.-]{0,99}$")
+    status: Status = "failed"
+    started_at: datetime
+    finished_at: datetime | None = None
+    spec: dict[str, Any]
+    environment: dict[str, Any] = Field(default_factory=dict)
+    benchmarks: list[BenchmarkOutcome] = Field(default_factory=list)
+    measurements: list[Measurement] = Field(default_factory=list)
+    absent: list[Absence] = Field(default_factory=list)
+    notices: list[str] = Field(default_factory=list)
+    failure: Failure | None = None
+
+    def as_json(self) -> str:
+        return self.model_dump_json(indent=2) + "\n"
+
+
+class RunError(Exception):
+    """Ends a run or a benchmark for a known cause."""
+
+    def __init__(self, reason: str, message: str, advice: str | None = None, **where: Any) -> None:
+        super().__init__(message)
+        self.failure = Failure(reason=reason, message=message, advice=advice, **where)
+
+
+def now() -> datetime:
+    return datetime.now(UTC)
+
+
+def new_record(spec: dict[str, Any], environment: dict[str, Any]) -> Record:
+    """The record of a run that starts now. Ids sort by time."""
+    started = now()
+    run_id = f"{started:%Y%m%d-%H%M%S}-{secrets.token_hex(3)}"
+    return Record(run_id=run_id, started_at=started, spec=spec, environment=environment)

@@ -1,0 +1,82 @@
+"""The base of all that a user can set, and the wording of what is wrong with it."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict, ModelWrapValidatorHandler, ValidationError, model_validator
+from pydantic_core import ErrorDetails, InitErrorDetails, PydanticCustomError
+
+from workload.contract.errors import nearest
+
+KeyPath = tuple[str | int, ...]
+Problem = tuple[KeyPath, str]
+
+
+def key_name(key: object) -> str:
+    return str(key).strip().replace("-", "_")
+
+
+class Settings(BaseModel):
+    """Takes keys with hyphens or underscores, and reports unknown keys beside all other errors."""
+
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+    @classmethod
+    def conflicts(cls, given: Mapping[str, Any]) -> list[Problem]:
+        """What is wrong between keys. It sees the values as typed, so that it can speak even if one is malformed."""
+        return []
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _check_keys(cls, data: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
+        if not isinstance(data, Mapping):
+            return validate(data)
+        given: dict[str, Any] = {}
+        problems: list[Problem] = []
+        for key, value in data.items():
+            name = key_name(key)
+            if name not in cls.model_fields:
+                problems.append(((name,), f"unknown key. {nearest(name, cls.model_fields)}"))
+            elif name in given:
+                problems.append(((name,), "given twice, with a hyphen and with an underscore. Keep one."))
+            elif value is not None:
+                given[name] = value
+        problems += cls.conflicts(given)
+        try:
+            settings = validate(given)
+        except ValidationError as error:
+            raise invalid([*problems, *problems_in(error)]) from None
+        if problems:
+            raise invalid(problems)
+        return settings
+
+
+def invalid(problems: list[Problem]) -> ValidationError:
+    """An error that pydantic files under the path of the key being validated."""
+    details = [
+        InitErrorDetails(type=PydanticCustomError("worded", "{text}", {"text": text}), loc=path, input=None)
+        for path, text in problems
+    ]
+    return ValidationError.from_exception_data("spec", details)
+
+
+def problems_in(error: ValidationError) -> list[Problem]:
+    return [(tuple(part for part in detail["loc"] if part != "[key]"), _word(detail)) for detail in error.errors()]
+
+
+def _word(detail: ErrorDetails) -> str:
+    value, context = detail["input"], detail.get("ctx", {})
+    shown = repr(value) if len(repr(value)) < 80 else f"{repr(value)[:76]}..."
+    wordings: dict[str, Callable[[], str]] = {
+        "worded": lambda: detail["msg"],
+        "value_error": lambda: f"{context['error']}.",
+        "missing": lambda: "is required.",
+        "too_short": lambda: "is empty. Give at least one, or leave the key out.",
+        "literal_error": lambda: f"{shown} is not known. {nearest(str(value), context['expected'].split(chr(39))[1::2])}",
+        "model_type": lambda: f"should be lines of `key: value`, not {shown}.",
+        "dict_type": lambda: f"should be lines of `key: value`, not {shown}.",
+        "bool_parsing": lambda: f"should be true or false, not {shown}.",
+    }
+    if detail["type"] in wordings:
+        return wordings[detail["type"]]()
+    return f"{detail['msg'].removeprefix('Input ')}, not {shown}."

@@ -1,0 +1,86 @@
+"""The part of a spec that says what to measure, and on how much hardware."""
+
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, SerializeAsAny
+
+from workload.contract.errors import nearest
+from workload.contract.options import BENCHMARKS, DEFAULT_SUITE, Device, Options, benchmark_name
+from workload.contract.settings import Problem, Settings, invalid
+from workload.contract.units import CommaSeparated, Count, Duration, Whole
+
+# Keys that only the orchestrator acts on. The workload passes over them, so that one file serves both.
+CLUSTER_FLAGS = ("context", "namespace", "kind", "image", "ship_code", "pip_index_url")
+LAUNCH_KEYS = ("local", "store", "keep", "cluster", *CLUSTER_FLAGS)
+
+
+def _as_options(entry: object) -> Options:
+    if isinstance(entry, Options):
+        return entry
+    given = dict(entry) if isinstance(entry, Mapping) else {"name": entry}
+    if given.get("name") is None:
+        raise invalid([((), f"has no name. Write `- name: {DEFAULT_SUITE[0]}`, with its options on the lines below.")])
+    name = benchmark_name(given["name"])
+    if name not in BENCHMARKS:
+        raise invalid([((), f"unknown benchmark. {nearest(name, BENCHMARKS)}")])
+    return BENCHMARKS[name].model_validate(given | {"name": name})
+
+
+def deliverable(text: str) -> str:
+    """Refuses what no path, variable or manifest can carry."""
+    if re.search("[\0\ud800-\udfff]", text):
+        raise ValueError(f"{text!r} holds a NUL or bytes that are not UTF-8")
+    return text
+
+
+Text = Annotated[str, AfterValidator(deliverable)]
+
+
+def _location(text: str) -> str:
+    if not text.strip():
+        raise ValueError("is empty; give a folder or leave it out")
+    if scheme := re.match(r"(\w+)://", text):
+        raise ValueError(f"{scheme[0]} is not a kind of storage that can be measured; give a folder")
+    return text.rstrip("/") or "/"
+
+
+class WorkSpec(Settings):
+    nodes: Annotated[Count, Field(le=100_000)] = Field(1, description="Number of nodes.")
+    gpus: Annotated[Whole, Field(le=256)] | None = Field(None, description="GPUs a node, with one process each.")
+    procs: Annotated[Count, Field(le=256)] | None = Field(None, description="Processes a node, on the CPU.")
+    device: Device | None = Field(None, description="cpu runs one CPU process for each GPU asked for.")
+    storage: Annotated[Text, AfterValidator(_location)] | None = Field(
+        None, description="What the storage benchmarks measure; by default each node's scratch disk."
+    )
+    seed: Annotated[Whole, Field(lt=2**32)] = Field(0, description="Seed of all data.")
+    start_timeout: Duration = Field(1200, description="Limit until all nodes have joined.")
+    timeout: Duration = Field(3600, description="Limit from then on.")
+    stall_timeout: Duration = Field(600, description="A benchmark that finishes no sample for this long has hung.")
+    benchmarks: Annotated[list[Annotated[SerializeAsAny[Options], BeforeValidator(_as_options)]], CommaSeparated] = (
+        Field(default_factory=lambda: [_as_options(name) for name in DEFAULT_SUITE], min_length=1, max_length=1000)
+    )
+
+    @classmethod
+    def conflicts(cls, given: Mapping[str, Any]) -> list[Problem]:
+        problems: list[Problem] = []
+        has_gpus = str(given.get("gpus", 0)) != "0"
+        if has_gpus and "procs" in given:
+            problems.append((("procs",), "is for nodes without GPUs. Drop it, or gpus; device cpu uses no GPU."))
+        elif given.get("device") == "cuda" and not has_gpus and ("procs" in given or "gpus" in given):
+            problems.append((("device",), "cuda needs gpus of 1 or more, and no procs."))
+        return problems
+
+    @property
+    def wants_cpu(self) -> bool:
+        return self.device == "cpu" or self.procs is not None or self.gpus == 0
+
+    def resolved(self, device: Device) -> Self:
+        benchmarks = [options.resolved(device, self.storage) for options in self.benchmarks]
+        return self.model_copy(update={"device": device, "benchmarks": benchmarks})
+
+    def as_data(self) -> dict[str, Any]:
+        """Plain data, without the options whose defaults still wait for the device."""
+        benchmarks = [options.model_dump(mode="json", exclude_unset=True) for options in self.benchmarks]
+        return self.model_dump(mode="json") | {"benchmarks": benchmarks}

@@ -1,0 +1,139 @@
+"""Lays flags over a spec file, and reports all that is wrong with the result at once."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import ValidationError
+
+from workload.contract.errors import UsageError, nearest
+from workload.contract.options import BENCHMARKS, DEFAULT_SUITE, benchmark_name
+from workload.contract.settings import KeyPath, key_name, problems_in
+from workload.contract.spec import WorkSpec
+from workload.contract.spec_file import SpecFile, read_spec_file
+from workload.contract.units import split_commas
+
+AnySpec = TypeVar("AnySpec", bound=WorkSpec)
+
+
+class SpecDraft:
+    """A spec as typed. Later changes win, so callers apply the file, then flags, then `--set`."""
+
+    def __init__(self, file: SpecFile | None = None) -> None:
+        self.problems: list[str] = []
+        self.data: dict[str, Any] = {}
+        self._origins: dict[KeyPath, str] = {}
+        if file is not None:
+            self._origins = {path: f"{file.name}:{line}" for path, line in file.lines.items() if path}
+            for key, value in file.data.items():
+                if key_name(key) in self.data:
+                    self.problems.append(f"{file.name}: {key} is given with a hyphen and with an underscore. Keep one.")
+                self.data[key_name(key)] = value
+        listed = split_commas(self.data.get("benchmarks"))
+        self.data["benchmarks"] = list(DEFAULT_SUITE) if listed is None else listed
+        if isinstance(self.data["benchmarks"], list):
+            self.data["benchmarks"] = [e if isinstance(e, dict) else {"name": e} for e in self.data["benchmarks"]]
+
+    @classmethod
+    def from_path(cls, path: Path | None) -> "SpecDraft":
+        return cls(read_spec_file(path) if path else None)
+
+    @property
+    def benchmark_names(self) -> list[str]:
+        entries = self.data["benchmarks"]
+        return [benchmark_name(entry.get("name")) for entry in entries] if isinstance(entries, list) else []
+
+    def select(self, typed_names: Sequence[str]) -> None:
+        """Runs these benchmarks only, with the options that the file gives them."""
+        names = list(dict.fromkeys(benchmark_name(name) for typed in typed_names for name in typed.split(",")))
+        if not names:
+            return
+        entries: list[Any] = []
+        origins = {path: origin for path, origin in self._origins.items() if path[0] != "benchmarks"}
+        for name in names:
+            positions = [index for index, listed in enumerate(self.benchmark_names) if listed == name]
+            for index in positions:
+                for path, origin in self._origins.items():
+                    if path[:2] == ("benchmarks", index):
+                        origins["benchmarks", len(entries), *path[2:]] = origin
+                entries.append(self.data["benchmarks"][index])
+            if not positions:
+                entries.append({"name": name})
+        self.data["benchmarks"], self._origins = entries, origins
+
+    def put(self, path: KeyPath, value: Any, origin: str) -> None:
+        holder: Any = self.data
+        for depth, key in enumerate(path):
+            if isinstance(key, str) and depth < (3 if path[0] == "benchmarks" else 2):
+                for spelling in [other for other in holder if key_name(other) == key != other]:
+                    holder[key] = holder.pop(spelling)
+            if depth == len(path) - 1:
+                holder[key] = value
+            else:
+                if isinstance(key, str) and path[0] != "benchmarks" and not isinstance(holder.get(key), dict):
+                    holder[key] = {}
+                holder = holder[key]
+        self._origins = {known: place for known, place in self._origins.items() if known[: len(path)] != path}
+        self._origins[path] = origin
+
+    def put_flags(self, flags: Mapping[str, Any], under: KeyPath = ()) -> None:
+        for key, value in flags.items():
+            if value is not None:
+                self.put((*under, key), value, f"--{key.replace('_', '-')}")
+        # A flag for one way of counting processes replaces the file's other way.
+        for given, replaced in (("gpus", "procs"), ("procs", "gpus")):
+            if flags.get(given) is not None and flags.get(replaced) is None:
+                self.data.pop(replaced, None)
+
+    def move_under(self, section: str, keys: Iterable[str]) -> None:
+        for key in keys:
+            if key in self.data:
+                inside = self.data.get(section)
+                if isinstance(inside, dict) and key in map(key_name, inside):
+                    self.problems.append(f"{key} is set both at the top and under {section}. Keep one.")
+                self.put((section, key), self.data.pop(key), self._origins.get((key,), "the spec"))
+
+    def put_option(self, benchmark: str, option: str, value: Any, origin: str) -> None:
+        for index, name in enumerate(self.benchmark_names):
+            if name == benchmark:
+                self.put(("benchmarks", index, key_name(option)), value, origin)
+
+    def assign(self, assignments: Iterable[str], sections: Sequence[str] = ()) -> None:
+        """Applies `--set KEY=VALUE`. A key is `BENCHMARK.OPTION`, `SECTION.KEY[.NAME]` or one at the top."""
+        for assignment in assignments:
+            key, equals, value = assignment.partition("=")
+            head, _, rest = key.strip().partition(".")
+            origin = f"--set {key}"
+            if not equals or not head:
+                self.problems.append(f"{origin}: write KEY=VALUE, such as allreduce.num_epochs=5.")
+            elif not rest and key_name(head) != "benchmarks":
+                self.put((key_name(head),), value, origin)
+            elif head in sections:
+                inner, _, name = rest.partition(".")
+                self.put((head, key_name(inner), *filter(None, [name])), value, origin)
+            elif benchmark_name(head) in self.benchmark_names and key_name(rest) != "name":
+                self.put_option(benchmark_name(head), rest, value, origin)
+            elif key_name(head) == "benchmarks" or key_name(rest) == "name":
+                self.problems.append(f"{origin}: name benchmarks as arguments, and options as BENCHMARK.OPTION.")
+            elif benchmark_name(head) in BENCHMARKS:
+                self.problems.append(f"{origin}: {head} is not among the benchmarks to run. Name it as an argument.")
+            else:
+                self.problems.append(f"{origin}: {head} is not known. {nearest(head, [*BENCHMARKS, *sections])}")
+
+    def validate(self, model: type[AnySpec]) -> AnySpec:
+        try:
+            spec = model.model_validate(self.data)
+        except ValidationError as error:
+            found = [f"{self._label(path)}: {text}" for path, text in problems_in(error)]
+            raise UsageError(*dict.fromkeys([*self.problems, *found])) from None
+        if self.problems:
+            raise UsageError(*self.problems)
+        return spec
+
+    def _label(self, path: KeyPath) -> str:
+        origin = next(filter(None, (self._origins.get(path[:end]) for end in range(len(path), 0, -1))), "")
+        if origin.startswith("-"):
+            return origin
+        if path[:1] == ("benchmarks",) and len(path) > 1 and isinstance(path[1], int):
+            path = (self.data["benchmarks"][path[1]].get("name") or f"benchmark {path[1] + 1}", *path[2:])
+        return ": ".join(filter(None, [origin, ".".join(map(str, path))]))

@@ -1,0 +1,121 @@
+"""A record as plain text for a person."""
+
+import re
+from collections.abc import Sequence
+from itertools import groupby
+
+from workload.contract.events import BenchmarkEnded, Event, Measured, Noticed, Progress
+from workload.contract.record import Failure, Measurement, Params, Record
+from workload.contract.units import counted, format_duration, format_size, format_time, three_digits
+
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def printable(text: str) -> str:
+    """Text from a log or a cluster must not steer the terminal."""
+    return _CONTROL_CHARACTERS.sub("?", text)
+
+
+def summarize(record: Record) -> str:
+    took = record.finished_at - record.started_at if record.finished_at else None
+    headline = f"Run {record.run_id} {record.status}" + (f" ({format_duration(took.total_seconds())})" if took else "")
+    sections = ["\n".join(filter(None, [headline, describe_hardware(record.environment)]))]
+    for name in dict.fromkeys(item.benchmark for item in (*record.measurements, *record.absent)):
+        sections.append(_benchmark_section(record, name))
+    if record.measurements:
+        sections.append("Medians of the slowest rank's times; ± is half their range. Every result was checked.")
+    sections += [f"Note: {notice}" for notice in record.notices]
+    failures = [outcome.failure for outcome in record.benchmarks if outcome.failure != record.failure]
+    sections += [describe_failure(failure) for failure in (*failures, record.failure) if failure]
+    return printable("\n\n".join(sections))
+
+
+def describe_hardware(environment: dict[str, object]) -> str:
+    if "backend" not in environment:
+        return ""
+    nodes, procs = int(str(environment["num_nodes"])), int(str(environment["procs_per_node"]))
+    each = counted(procs, "GPU" if environment["device"] == "cuda" else "CPU process")
+    model = f" ({environment['device_model']})" if environment["device"] == "cuda" else ""
+    return f"{counted(nodes, 'node')} x {each}{model} = {counted(nodes * procs, 'rank')}, on {environment['backend']}"
+
+
+def describe_failure(failure: Failure) -> str:
+    node = f"node {failure.node_rank}" if failure.node_rank is not None else None
+    if failure.node:
+        node = f"{node} ({failure.node})" if node else failure.node
+    place = [failure.benchmark, node, f"rank {failure.rank}" if failure.rank is not None else None]
+    where = f" [{', '.join(filter(None, place))}]" if any(place) else ""
+    lines = [f"{failure.reason}{where}: {failure.message}", *(f"  | {line}" for line in failure.log)]
+    return printable("\n".join([*lines, *([f"Next: {failure.advice}"] if failure.advice else [])]))
+
+
+def describe_event(event: Event) -> str | None:
+    """One line of live progress."""
+    match event:
+        case Progress():
+            return event.text
+        case Noticed():
+            return f"Note: {event.text}"
+        case Measured(measurements=[first, *_]):
+            values = ", ".join(f"{each.metric} {_value(each)}" for each in event.measurements)
+            return f"{first.benchmark} {next(iter(first.params.values()), '')}: {values}"
+        case BenchmarkEnded(outcome=outcome):
+            cause = f": {outcome.failure.message.splitlines()[0]}" if outcome.failure else ""
+            return f"{outcome.name} {outcome.status} after {format_duration(outcome.seconds)}{cause}"
+    return None
+
+
+def table(rows: Sequence[Sequence[str]], indent: str = "") -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    padded = ("   ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)) for row in rows)
+    return "\n".join(indent + row.rstrip() for row in padded)
+
+
+def _benchmark_section(record: Record, name: str) -> str:
+    measurements = [each for each in record.measurements if each.benchmark == name]
+    lines = [name]
+    for keys, alike in groupby(measurements, lambda each: tuple(each.params)):
+        lines.append(_measurement_table(keys, list(alike)))
+    lines += dict.fromkeys(f"  {remark}" for each in measurements for remark in _remarks(each))
+    for absence in record.absent:
+        if absence.benchmark == name:
+            subject = " ".join([*map(str, list(absence.params.values())[:1]), ", ".join(absence.metrics)])
+            lines.append(f"  Not measured: {subject}: {absence.reason}")
+    return "\n".join(lines)
+
+
+def _measurement_table(keys: Sequence[str], measurements: list[Measurement]) -> str:
+    metrics = list(dict.fromkeys(each.metric for each in measurements))
+    rows: list[tuple[Params, dict[str, str]]] = []
+    for each in measurements:
+        if not rows or rows[-1][0] != each.params or each.metric in rows[-1][1]:
+            rows.append((each.params, {}))
+        rows[-1][1][each.metric] = _value(each)
+    body = [
+        [*(_param(key, params[key]) for key in keys), *(values.get(metric, "-") for metric in metrics)]
+        for params, values in rows
+    ]
+    return table([[*keys, *metrics], *body], indent="  ")
+
+
+def _param(key: str, value: bool | float | str) -> str:
+    return format_size(value) if key.startswith("bytes") and isinstance(value, int) else str(value)
+
+
+def _value(measurement: Measurement) -> str:
+    if measurement.unit == "B":
+        return format_size(measurement.value)
+    if measurement.unit != "s":
+        return f"{three_digits(measurement.value)} {measurement.unit}".rstrip()
+    samples, median = measurement.samples, measurement.value
+    spread = f" ±{(max(samples) - min(samples)) / 2 / median:.0%}" if len(samples) > 1 and median else ""
+    return format_time(median) + spread
+
+
+def _remarks(measurement: Measurement) -> list[str]:
+    details = measurement.details
+    remarks = [f"Storage: {details['storage']['description']}"] if "storage" in details else []
+    for quality in ("durable", "cold"):
+        if details.get(quality) is False:
+            remarks.append(f"NOT {quality.upper()}: {details[f'why_not_{quality}']}")
+    return remarks

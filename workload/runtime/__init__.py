@@ -1,0 +1,1 @@
+"""Joins the nodes, runs the ranks and holds the clock."""

@@ -1,0 +1,1 @@
+"""A real four-node Kubernetes on one Linux machine; see docs/test-cluster.md."""

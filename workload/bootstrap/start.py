@@ -25,7 +25,9 @@ def main(code: Path, groups: Sequence[str]) -> NoReturn:
     if sys.version_info < OLDEST_PYTHON:
         _fail("ImageUnsuitable", f"The image has Python {sys.version.split()[0]}; the workload needs 3.11 or newer.")
     if importlib.util.find_spec("torch") is None:
-        _fail("ImageUnsuitable", f"The image's Python ({sys.executable}) has no torch, which is never installed for it.")
+        _fail(
+            "ImageUnsuitable", f"The image's Python ({sys.executable}) has no torch, which is never installed for it."
+        )
 
     from workload.bootstrap import packages
 

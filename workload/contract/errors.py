@@ -11,6 +11,10 @@ class ExitCode(IntEnum):
     USAGE = 2
     INTERRUPTED = 130
 
+    @classmethod
+    def of(cls, status: str) -> "ExitCode":
+        return {"succeeded": cls.SUCCESS, "cancelled": cls.INTERRUPTED}.get(status, cls.FAILED)
+
 
 class UsageError(Exception):
     """All that is wrong with the user's input. Each problem names its cause and its fix."""

@@ -79,7 +79,9 @@ def _from_node_variables(variables: _Variables) -> Placement:
         )
     if num_nodes is not None and num_nodes > 1:
         if not variables.has("COORDINATOR_ADDRESS"):
-            variables.problems.append(f"COORDINATOR_ADDRESS is not set. With NUM_NODES={num_nodes}, give node 0's host.")
+            variables.problems.append(
+                f"COORDINATOR_ADDRESS is not set. With NUM_NODES={num_nodes}, give node 0's host."
+            )
         if not variables.has("NODE_RANK") and not variables.has("JOB_COMPLETION_INDEX"):
             variables.problems.append(f"NODE_RANK is not set. Give each node its own, from 0 to {num_nodes - 1}.")
     if num_nodes is not None and node_rank is not None and node_rank >= num_nodes:

@@ -7,7 +7,9 @@ from typing import Any
 HIDDEN = "[redacted]"
 # Hiding shorter values, such as "true", would garble a log and protect nothing.
 _SHORTEST_SECRET = 6
-_SECRET_NAME = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIAL|(API|ACCESS|PRIVATE)?_?KEY)(_|$)", re.IGNORECASE)
+_SECRET_NAME = re.compile(
+    r"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIAL|(API|ACCESS|PRIVATE)?_?KEY)(_|$)", re.IGNORECASE
+)
 _URL_CREDENTIALS = re.compile(r"(?<=://)[^/\s\"']+(?=@)")
 
 

@@ -1,9 +1,10 @@
 """The base of all that a user can set, and the wording of what is wrong with it."""
 
+import re
 from collections.abc import Callable, Mapping
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, ConfigDict, ModelWrapValidatorHandler, ValidationError, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, ModelWrapValidatorHandler, ValidationError, model_validator
 from pydantic_core import ErrorDetails, InitErrorDetails, PydanticCustomError
 
 from workload.contract.errors import nearest
@@ -14,6 +15,16 @@ Problem = tuple[KeyPath, str]
 
 def key_name(key: object) -> str:
     return str(key).strip().replace("-", "_")
+
+
+def deliverable(text: str) -> str:
+    """Refuses what no path, variable or manifest can carry."""
+    if re.search("[\0\ud800-\udfff]", text):
+        raise ValueError(f"{text!r} holds a NUL or bytes that are not UTF-8")
+    return text
+
+
+Text = Annotated[str, AfterValidator(deliverable)]
 
 
 class Settings(BaseModel):
@@ -72,7 +83,9 @@ def _word(detail: ErrorDetails) -> str:
         "value_error": lambda: f"{context['error']}.",
         "missing": lambda: "is required.",
         "too_short": lambda: "is empty. Give at least one, or leave the key out.",
-        "literal_error": lambda: f"{shown} is not known. {nearest(str(value), context['expected'].split(chr(39))[1::2])}",
+        "literal_error": lambda: (
+            f"{shown} is not known. {nearest(str(value), context['expected'].split(chr(39))[1::2])}"
+        ),
         "model_type": lambda: f"should be lines of `key: value`, not {shown}.",
         "dict_type": lambda: f"should be lines of `key: value`, not {shown}.",
         "bool_parsing": lambda: f"should be true or false, not {shown}.",

@@ -1,18 +1,32 @@
 """The part of a spec that says what to measure, and on how much hardware."""
 
-import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, SerializeAsAny
+from pydantic import BeforeValidator, Field, SerializeAsAny
 
+from workload.contract.benchmarks import BENCHMARKS, DEFAULT_SUITE, benchmark_name
 from workload.contract.errors import nearest
-from workload.contract.options import BENCHMARKS, DEFAULT_SUITE, Device, Options, benchmark_name
+from workload.contract.locations import LocationText
+from workload.contract.options import Device, Options
 from workload.contract.settings import Problem, Settings, invalid
 from workload.contract.units import CommaSeparated, Count, Duration, Whole
 
 # Keys that only the orchestrator acts on. The workload passes over them, so that one file serves both.
-CLUSTER_FLAGS = ("context", "namespace", "kind", "image", "ship_code", "pip_index_url")
+CLUSTER_FLAGS = (
+    "context",
+    "namespace",
+    "kind",
+    "image",
+    "ship_code",
+    "pip_index_url",
+    "machine",
+    "queue",
+    "max_restarts",
+    "on_nodes",
+    "exclude_nodes",
+    "allow_slow_network",
+)
 LAUNCH_KEYS = ("local", "store", "keep", "cluster", *CLUSTER_FLAGS)
 
 
@@ -28,30 +42,12 @@ def _as_options(entry: object) -> Options:
     return BENCHMARKS[name].model_validate(given | {"name": name})
 
 
-def deliverable(text: str) -> str:
-    """Refuses what no path, variable or manifest can carry."""
-    if re.search("[\0\ud800-\udfff]", text):
-        raise ValueError(f"{text!r} holds a NUL or bytes that are not UTF-8")
-    return text
-
-
-Text = Annotated[str, AfterValidator(deliverable)]
-
-
-def _location(text: str) -> str:
-    if not text.strip():
-        raise ValueError("is empty; give a folder or leave it out")
-    if scheme := re.match(r"(\w+)://", text):
-        raise ValueError(f"{scheme[0]} is not a kind of storage that can be measured; give a folder")
-    return text.rstrip("/") or "/"
-
-
 class WorkSpec(Settings):
     nodes: Annotated[Count, Field(le=100_000)] = Field(1, description="Number of nodes.")
     gpus: Annotated[Whole, Field(le=256)] | None = Field(None, description="GPUs a node, with one process each.")
     procs: Annotated[Count, Field(le=256)] | None = Field(None, description="Processes a node, on the CPU.")
     device: Device | None = Field(None, description="cpu runs one CPU process for each GPU asked for.")
-    storage: Annotated[Text, AfterValidator(_location)] | None = Field(
+    storage: LocationText | None = Field(
         None, description="What the storage benchmarks measure; by default each node's scratch disk."
     )
     seed: Annotated[Whole, Field(lt=2**32)] = Field(0, description="Seed of all data.")

@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
+from workload.contract.benchmarks import BENCHMARKS, DEFAULT_SUITE, benchmark_name
 from workload.contract.errors import UsageError, nearest
-from workload.contract.options import BENCHMARKS, DEFAULT_SUITE, benchmark_name
 from workload.contract.settings import KeyPath, key_name, problems_in
 from workload.contract.spec import WorkSpec
 from workload.contract.spec_file import SpecFile, read_spec_file

@@ -1,0 +1,48 @@
+"""Places that hold files: a folder, a bucket, or a volume that Kubernetes mounts."""
+
+import re
+from dataclasses import dataclass
+from typing import Annotated
+
+from pydantic import AfterValidator
+
+from workload.contract.settings import Text
+
+_BUCKET = ("bucket", r"[a-z0-9][a-z0-9._-]{1,220}[a-z0-9]")
+_CONTAINERS = {"gs": _BUCKET, "gcsfuse": _BUCKET, "pvc": ("claim", r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?")}
+
+
+@dataclass(frozen=True)
+class Location:
+    # Empty for a folder.
+    scheme: str
+    # The bucket or the claim.
+    container: str
+    path: str
+
+    @classmethod
+    def parse(cls, text: str) -> "Location":
+        if not text.strip():
+            raise ValueError("is empty; give a folder or leave it out")
+        match = re.fullmatch(r"\s*(\w+):/+([^/]*)/*(.*)", text, re.DOTALL)
+        if match is None or (len(match[1]) == 1 and "://" not in text):
+            return cls("", "", text.rstrip("/") or "/")
+        scheme, container, path = match[1].lower(), match[2].rstrip(), match[3].rstrip("/")
+        if scheme not in _CONTAINERS:
+            raise ValueError(f"{scheme}:// is not known; give a folder, gs://BUCKET, gcsfuse://BUCKET or pvc://CLAIM")
+        noun, pattern = _CONTAINERS[scheme]
+        if not re.fullmatch(pattern, container):
+            raise ValueError(f"{container!r} cannot be the name of a {noun}; write {scheme}://{noun.upper()}/FOLDER")
+        if ".." in path.split("/"):
+            raise ValueError(f"{text!r} leads out of its {noun}; write the folder without ..")
+        return cls(scheme, container, path)
+
+    @property
+    def needs_mount(self) -> bool:
+        return self.scheme in ("pvc", "gcsfuse")
+
+    def __str__(self) -> str:
+        return f"{self.scheme}://{self.container}/{self.path}".rstrip("/") if self.scheme else self.path
+
+
+LocationText = Annotated[Text, AfterValidator(lambda text: str(Location.parse(text)))]

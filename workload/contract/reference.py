@@ -1,0 +1,33 @@
+"""Describes the benchmarks and their options, for both command lines."""
+
+import inspect
+from typing import Any
+
+from workload.contract.benchmarks import BENCHMARKS, DEFAULT_SUITE
+from workload.contract.summary import table
+
+
+def describe_benchmarks() -> str:
+    rows = [
+        [name + ("*" if name in DEFAULT_SUITE else ""), inspect.cleandoc(options.__doc__ or "").splitlines()[0]]
+        for name, options in BENCHMARKS.items()
+    ]
+    return f"{table(rows)}\n\n* in the default suite"
+
+
+def describe_options(name: str) -> str:
+    options = BENCHMARKS[name]
+    on_gpu = options.gpu_defaults()
+    rows = [
+        [key, _shown(field.default), _shown(on_gpu.get(key, field.default)), field.description or ""]
+        for key, field in options.model_fields.items()
+        if key != "name"
+    ]
+    heading = f"{name}: {inspect.cleandoc(options.__doc__ or '')}"
+    return f"{heading}\n\n{table([['option', 'on CPUs', 'on GPUs', 'meaning'], *rows])}"
+
+
+def _shown(default: Any) -> str:
+    if isinstance(default, list):
+        return ",".join(map(str, default))
+    return "-" if default is None else str(default).lower() if isinstance(default, bool) else str(default)

@@ -1,0 +1,160 @@
+"""Every node's part in a run: it starts and stops its ranks as the coordinator says."""
+
+import asyncio
+import contextlib
+import socket
+
+from workload.contract.handover import SCRATCH_LIMIT_VARIABLE
+from workload.contract.options import Options, Shape
+from workload.contract.record import Failure, RunError
+from workload.runtime.assignment import Assignment
+from workload.runtime.console import Console
+from workload.runtime.devices import threads_per_process
+from workload.runtime.link import Link, LinkLostError
+from workload.runtime.messages import (
+    DumpStacks,
+    End,
+    Failed,
+    Finished,
+    FromAgent,
+    Leaving,
+    Mirror,
+    NcclSeen,
+    NodeFacts,
+    Run,
+    Stacks,
+    Stop,
+    Stopped,
+)
+from workload.runtime.network import interface_with
+from workload.runtime.rank_output import nccl_logging_variables
+from workload.runtime.rank_process import RankProcess
+from workload.runtime.rank_task import RankTask
+from workload.storage.workplace import Workplace
+
+_STACK_SECONDS = 1
+
+
+class Agent:
+    def __init__(
+        self, assignment: Assignment, console: Console, link: Link, port: int, listener: socket.socket | None
+    ) -> None:
+        self._assignment, self._console, self._link = assignment, console, link
+        self._port, self._listener = port, listener
+        self._ranks: list[RankProcess] = []
+        self._watcher: asyncio.Task[None] | None = None
+        self._workplace: Workplace | None = None
+        self._nccl_told: list[NcclSeen] = []
+        self.mirrored: list[str] = []
+
+    async def serve(self, facts: NodeFacts | Failure) -> End:
+        try:
+            while not isinstance(order := await self._link.receive(), End):
+                match order:
+                    case Run() if isinstance(facts, NodeFacts):
+                        self._watcher = asyncio.create_task(self._run(order, facts))
+                    case DumpStacks():
+                        await self._send_stacks()
+                    case Stop():
+                        await self._stop()
+                        self._link.send(Stopped())
+                    case Mirror():
+                        self.mirrored += order.lines
+                        for line in order.lines:
+                            self._console.result(line)
+            return order
+        except LinkLostError as error:
+            failure = Failure(
+                reason="CoordinatorLost", message=f"Node 0 {error}.", advice="Node 0's log has the cause."
+            )
+            return End(status="failed", failure=facts if isinstance(facts, Failure) else failure)
+        except asyncio.CancelledError:
+            self._link.send(Leaving(why="was told to stop"))
+            raise
+        finally:
+            await self._stop()
+
+    async def _run(self, order: Run, facts: NodeFacts) -> None:
+        assignment = self._assignment
+        options = assignment.spec.resolved(facts.device).benchmarks[order.index]
+        shape = Shape(assignment.placement.num_nodes, facts.procs, facts.device)
+        if assignment.placement.node_rank:
+            self._console.say(f"Starting {options.name}")
+        try:
+            workplace = await self._prepare_workplace(order, options, shape)
+            for local_rank in range(facts.procs):
+                task = self._task(order, options, shape, local_rank, workplace)
+                self._ranks.append(RankProcess(task, assignment, self._console, self._tell))
+                self._ranks[-1].start(self._listener if task.rank == 0 else None)
+        except RunError as error:
+            return self._link.send(Failed(failure=error.failure))
+        except (OSError, EOFError) as error:
+            failure = Failure(reason="RanksNotStarted", message=f"The node could not start its processes: {error}")
+            return self._link.send(Failed(failure=failure))
+        await asyncio.gather(*(rank.watch() for rank in self._ranks))
+        if all(rank.has_finished for rank in self._ranks):
+            self._link.send(Finished())
+        return None
+
+    async def _prepare_workplace(self, order: Run, options: Options, shape: Shape) -> Workplace:
+        assignment = self._assignment
+        limit = assignment.environ.get(SCRATCH_LIMIT_VARIABLE)
+        workplace = Workplace(
+            storage=assignment.spec.storage,
+            scratch=assignment.scratch,
+            scratch_limit=int(limit) if limit else None,
+            run_id=order.run_id,
+            benchmark=f"{order.index + 1}-{options.name}",
+            node_rank=assignment.placement.node_rank,
+        )
+        if options.uses_storage:
+            self._workplace = workplace
+            await asyncio.to_thread(workplace.prepare, options, shape)
+        return workplace
+
+    def _task(self, order: Run, options: Options, shape: Shape, local_rank: int, workplace: Workplace) -> RankTask:
+        assignment, leads = self._assignment, self._listener is not None
+        variables = nccl_logging_variables(assignment.environ) if shape.device == "cuda" else {}
+        if interface := interface_with(order.coordinator_ip if leads else self._link.local_ip):
+            variables["GLOO_SOCKET_IFNAME"] = assignment.environ.get("GLOO_SOCKET_IFNAME", interface)
+        return RankTask(
+            options=options,
+            shape=shape,
+            node_rank=assignment.placement.node_rank,
+            local_rank=local_rank,
+            seed=assignment.spec.seed,
+            threads=threads_per_process(assignment, shape.procs),
+            stall_timeout=assignment.spec.stall_timeout,
+            workplace=workplace,
+            master_addr=order.coordinator_ip if leads else self._link.peer_ip,
+            master_port=self._port,
+            variables=variables,
+        )
+
+    def _tell(self, message: FromAgent) -> None:
+        if isinstance(message, NcclSeen):
+            if message in self._nccl_told:
+                return
+            self._nccl_told.append(message)
+        if isinstance(message, Failed):
+            message = Failed.model_validate(self._console.redactor.data(message.model_dump()))
+        self._link.send(message)
+
+    async def _send_stacks(self) -> None:
+        for rank in self._ranks:
+            rank.ask_for_stack()
+        await asyncio.sleep(_STACK_SECONDS)
+        self._link.send(Stacks(by_rank={rank.task.rank: rank.stack for rank in self._ranks}))
+
+    async def _stop(self) -> None:
+        for rank in self._ranks:
+            rank.kill()
+        if self._watcher:
+            self._watcher.cancel()
+            with contextlib.suppress(asyncio.CancelledError):
+                await self._watcher
+        await asyncio.gather(*(rank.close() for rank in self._ranks))
+        self._ranks, self._watcher, self._nccl_told = [], None, []
+        if self._workplace and (leftover := await asyncio.to_thread(self._workplace.remove)):
+            self._console.say(leftover)
+        self._workplace = None

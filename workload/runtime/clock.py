@@ -1,0 +1,68 @@
+"""The only place where a benchmark's time is read."""
+
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+
+@dataclass(frozen=True)
+class Timing:
+    # Seconds for one operation, each from that sample's slowest rank.
+    samples: list[float]
+    details: dict[str, Any]
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.samples)
+
+
+class Clock:
+    def __init__(
+        self,
+        barrier: Callable[[], None],
+        synchronize: Callable[[], None],
+        on_sample: Callable[[], None],
+        warmup: int,
+        operations: int,
+    ) -> None:
+        self._barrier, self._synchronize, self._on_sample = barrier, synchronize, on_sample
+        self._warmup, self._operations = warmup, operations
+        self._seconds: list[float] = []
+
+    def rounds(self, samples: int) -> range:
+        """One for each warm-up and each sample."""
+        return range(self._warmup + samples)
+
+    def __enter__(self) -> None:
+        self._synchronize()
+        self._barrier()
+        self._began = time.perf_counter()
+
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        if error_type is None:
+            self._synchronize()
+            self._seconds.append((time.perf_counter() - self._began) / self._operations)
+            # A fast rank's checking must not take the CPU or the disk from one that is still being timed.
+            self._barrier()
+            self._on_sample()
+
+    def timing(self) -> Timing:
+        """Combines all ranks' times, so all must call it."""
+        own = torch.tensor(self._seconds[self._warmup :], dtype=torch.float64)
+        slowest, total = own.clone(), own.clone()
+        dist.all_reduce(slowest, dist.ReduceOp.MAX)
+        dist.all_reduce(total)
+        slowest_ranks = torch.where(own == slowest, dist.get_rank(), -1)
+        dist.all_reduce(slowest_ranks, dist.ReduceOp.MAX)
+        details = {
+            "warmup": self._warmup,
+            "operations_per_sample": self._operations,
+            "slowest_rank": statistics.mode(slowest_ranks.tolist()),
+            "mean_over_ranks": statistics.median(total.tolist()) / dist.get_world_size(),
+        }
+        return Timing(slowest.tolist(), details)

@@ -1,0 +1,108 @@
+"""Node 0's conduct of the whole run: wait for the nodes, run each benchmark, and end it."""
+
+import asyncio
+import socket
+import time
+
+from workload.contract.events import BenchmarkEnded, Described, Event, Noticed, Progress, RunEnded
+from workload.contract.record import BenchmarkOutcome, Failure, RunError, Status, now
+from workload.contract.summary import describe_hardware
+from workload.contract.units import format_duration, format_ranks
+from workload.runtime.assignment import Assignment
+from workload.runtime.benchmark_run import BenchmarkRun
+from workload.runtime.messages import End, Mirror, Run
+from workload.runtime.publisher import Publisher
+from workload.runtime.roster import Roster
+
+_ROLL_CALL_SECONDS = 2
+
+
+class Coordinator:
+    def __init__(self, assignment: Assignment, publisher: Publisher) -> None:
+        self._assignment, self._publisher = assignment, publisher
+        self._roster = Roster(assignment)
+        self._current: tuple[str, float] | None = None
+        self._first_failure: Failure | None = None
+        self._mirrored = 0
+
+    async def run(self, listener: socket.socket) -> End:
+        """Cancelling the task ends the run as cancelled."""
+        status: Status = "failed"
+        try:
+            await self._roster.open(listener)
+            await self._wait_for_nodes()
+            await self._run_benchmarks()
+            failure = self._first_failure
+            status = "failed" if failure else "succeeded"
+        except RunError as error:
+            failure = self._end_benchmark("failed", error.failure)
+        except asyncio.CancelledError:
+            status = "cancelled"
+            failure = self._end_benchmark(status, Failure(reason="Cancelled", message="Node 0 was told to stop."))
+        self._publish(RunEnded(status=status, at=now(), failure=failure))
+        end = End(status=status, failure=failure)
+        self._roster.dismiss(end)
+        return end
+
+    async def _wait_for_nodes(self) -> None:
+        roster, limit, total = self._roster, self._assignment.spec.start_timeout, self._assignment.placement.num_nodes
+        deadline, announced = time.monotonic() + limit, None
+        while roster.missing:
+            try:
+                async with asyncio.timeout(min(_ROLL_CALL_SECONDS, deadline - time.monotonic())):
+                    while len(roster.members) < total:
+                        await roster.receive()
+            except TimeoutError:
+                waiting = f"{len(roster.members)} of {total} nodes joined; missing: {format_ranks(roster.missing)}"
+                if time.monotonic() >= deadline:
+                    advice = "Check that those nodes run and can reach node 0, or raise --start-timeout."
+                    message = f"After {format_duration(limit)}, {waiting}."
+                    raise RunError("RendezvousTimeout", message, advice, node_rank=roster.missing[0]) from None
+                if waiting != announced and total > 1:
+                    self._publish(Progress(text=f"Rendezvous: {waiting}", missing_nodes=roster.missing))
+                    announced = waiting
+        roster.stop_accepting()
+
+    async def _run_benchmarks(self) -> None:
+        environment, notices = self._roster.describe()
+        spec, handover = self._assignment.spec.resolved(environment["device"]), self._assignment.handover
+        if handover and handover.launcher_version != environment["workload"]:
+            notices.append(
+                f"Version mismatch: the image's workload is {environment['workload']}, and the launcher's is "
+                f"{handover.launcher_version}. Rebuild the image, or pass --ship-code."
+            )
+        benchmarks = [options.model_dump(mode="json") for options in spec.benchmarks]
+        self._publish(Described(spec={"device": spec.device, "benchmarks": benchmarks}, environment=environment))
+        self._publish(Progress(text=f"Joined: {describe_hardware(environment)}", missing_nodes=[]))
+        for notice in notices:
+            self._publish(Noticed(text=notice))
+        deadline = time.monotonic() + spec.timeout
+        coordinator_ip = self._roster.members[max(self._roster.members)].link.local_ip
+        for index, options in enumerate(spec.benchmarks):
+            self._current = options.name, time.monotonic()
+            self._publish(
+                Progress(text=f"Running {options.name} ({index + 1} of {len(benchmarks)})", benchmark=options.name)
+            )
+            benchmark = BenchmarkRun(self._assignment, self._roster, self._publish)
+            order = Run(run_id=self._publisher.opening.run_id, index=index, coordinator_ip=coordinator_ip)
+            failure = await benchmark.conduct(order, deadline)
+            failure = self._end_benchmark("failed" if failure else "succeeded", failure)
+            self._first_failure = self._first_failure or failure
+            await benchmark.stop()
+
+    def _end_benchmark(self, status: Status, failure: Failure | None) -> Failure | None:
+        if self._current:
+            (name, began), self._current = self._current, None
+            failure = failure and failure.model_copy(update={"benchmark": name})
+            seconds = round(time.monotonic() - began, 3)
+            self._publish(
+                BenchmarkEnded(outcome=BenchmarkOutcome(name=name, status=status, seconds=seconds, failure=failure))
+            )
+        return failure
+
+    def _publish(self, event: Event) -> None:
+        self._publisher.publish(event)
+        lines = self._publisher.result_lines
+        if self._assignment.on_kubernetes and lines[self._mirrored :]:
+            self._roster.broadcast(Mirror(lines=lines[self._mirrored :]), skip_node_0=True)
+            self._mirrored = len(lines)

@@ -1,0 +1,108 @@
+"""A benchmark's view of the run: who it is, the clock, and where results go."""
+
+import hashlib
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from workload.contract.events import Event, Measured, Noticed, Progress
+from workload.contract.record import Absence, Measurement, Params
+from workload.runtime.clock import Clock, Timing
+from workload.runtime.messages import Reported
+from workload.runtime.rank_task import RankTask
+
+Item = TypeVar("Item")
+_SIGN_OF_LIFE_SECONDS = 0.5
+
+
+class Harness:
+    """Every rank makes the same calls. Only rank 0's reports count."""
+
+    def __init__(self, task: RankTask, device: torch.device, send: Callable[[Reported], None]) -> None:
+        self.benchmark = task.options.name
+        self.rank, self.local_rank, self.node_rank = task.rank, task.local_rank, task.node_rank
+        self.world_size, self.procs, self.num_nodes = task.shape.world_size, task.shape.procs, task.shape.nodes
+        self.device, self.seed, self.workplace = device, task.seed, task.workplace
+        self._send, self._last_sign_of_life = send, 0.0
+        self._token = torch.zeros(1, device=device)
+
+    def clock(self, warmup: int = 1, operations: int = 1) -> Clock:
+        """Times each `with` block as a sample of this many operations, and drops the first `warmup` samples."""
+        return Clock(self.barrier, self.synchronize, self.sign_of_life, warmup, operations)
+
+    def synchronize(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+
+    def barrier(self) -> None:
+        if self.device.type == "cuda":
+            dist.all_reduce(self._token)
+            self.synchronize()
+        else:
+            dist.barrier()
+
+    def host_barrier(self) -> None:
+        """A barrier that does not depend on the GPUs' network."""
+        dist.all_reduce(torch.zeros(1))
+
+    def gather(self, item: Item) -> list[Item]:
+        """Every rank's item, by rank."""
+        items: list[Any] = [None] * self.world_size
+        dist.all_gather_object(items, item)
+        return items
+
+    def seed_for(self, *purpose: object) -> int:
+        """Differs by purpose. Put the rank in the purpose for data that should differ by rank."""
+        return int.from_bytes(hashlib.sha256(repr((self.seed, purpose)).encode()).digest()[:7])
+
+    def time(self, metric: str, params: Params, timing: Timing, **details: Any) -> Measurement:
+        return Measurement(
+            benchmark=self.benchmark,
+            metric=metric,
+            params=params,
+            unit="s",
+            better="lower",
+            value=timing.median,
+            samples=timing.samples,
+            details=timing.details | details,
+        )
+
+    def rate(self, metric: str, params: Params, timing: Timing, moved_bytes: float, **details: Any) -> Measurement:
+        return Measurement(
+            benchmark=self.benchmark,
+            metric=metric,
+            params=params,
+            unit="GB/s",
+            better="higher",
+            value=moved_bytes / timing.median / 1e9,
+            samples=[moved_bytes / seconds / 1e9 for seconds in timing.samples],
+            details=details,
+        )
+
+    def report(self, *measurements: Measurement) -> None:
+        """Call it only after the result has been checked."""
+        self.host_barrier()
+        self._tell(Measured(measurements=list(measurements)))
+
+    def absent(self, metrics: Sequence[str], params: Params, reason: str) -> None:
+        absence = Absence(benchmark=self.benchmark, metrics=list(metrics), params=params, reason=reason)
+        self._tell(Measured(absent=[absence]))
+
+    def notice(self, text: str) -> None:
+        self._tell(Noticed(text=text))
+
+    def progress(self, text: str) -> None:
+        self._tell(Progress(text=f"{self.benchmark}: {text}", benchmark=self.benchmark))
+
+    def sign_of_life(self) -> None:
+        """Holds off the stall timeout."""
+        if time.monotonic() - self._last_sign_of_life > _SIGN_OF_LIFE_SECONDS:
+            self._tell(None)
+
+    def _tell(self, event: Event | None) -> None:
+        self._last_sign_of_life = time.monotonic()
+        if self.rank == 0:
+            self._send(Reported(event=event))

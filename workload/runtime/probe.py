@@ -1,0 +1,45 @@
+"""Questions that need torch. The supervisor asks them in a child, because CUDA does not survive a fork."""
+
+import ctypes
+import os
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from workload.runtime.devices import Gpu, TorchFacts
+
+
+def look(at_gpus: bool) -> TorchFacts:
+    facts = TorchFacts(version=str(torch.__version__), cuda=torch.version.cuda)
+    if not at_gpus or facts.cuda is None:
+        return facts
+    try:
+        torch.cuda.init()
+        properties = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
+        facts.gpus = [Gpu(each.name, each.total_memory) for each in properties]
+        facts.nccl = ".".join(map(str, torch.cuda.nccl.version()))
+    except RuntimeError as error:
+        facts.cuda_error = str(error)
+    facts.driver = _driver_version()
+    return facts
+
+
+def exchange_port(host: str, store_port: int, own_port: int | None, seconds: float) -> int:
+    """torchrun's agent holds MASTER_PORT, so node 0 takes another and leaves its number in the agent's store."""
+    store = dist.TCPStore(host, store_port, timeout=timedelta(seconds=seconds))
+    key = f"gpubench/port/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}"
+    if own_port is not None:
+        store.set(key, str(own_port))
+    return int(store.get(key))
+
+
+def _driver_version() -> str | None:
+    try:
+        nvml = ctypes.CDLL("libnvidia-ml.so.1")
+    except OSError:
+        return None
+    version = ctypes.create_string_buffer(80)
+    if nvml.nvmlInit_v2() or nvml.nvmlSystemGetDriverVersion(version, len(version)):
+        return None
+    return version.value.decode()

@@ -1,0 +1,70 @@
+"""Node 0's account of the run: framed lines for a collector, plain ones for a person, and the record."""
+
+import asyncio
+import itertools
+import secrets
+import sys
+
+from workload.contract.events import Described, Envelope, Event, Progress, apply_events
+from workload.contract.framing import frame_lines
+from workload.contract.record import Record, new_record
+from workload.contract.summary import describe_event, printable, summarize
+from workload.runtime.assignment import Assignment
+from workload.runtime.console import Console
+
+# The kubelet looks every 10 s for a log over 10 MiB, and after rotating serves only what came later.
+_NEAR_ROTATION_BYTES = 5 * 2**20
+_ROTATION_SECONDS = 11
+
+
+class Publisher:
+    def __init__(self, assignment: Assignment, console: Console) -> None:
+        self._assignment, self._console = assignment, console
+        self._prints_frames = bool(assignment.handover) or not (assignment.as_json or sys.stdout.isatty())
+        self._stream = secrets.token_hex(4)
+        self._progress_numbers = itertools.count(1)
+        self._events: list[Event] = []
+        self.result_lines: list[str] = []
+        handover = assignment.handover
+        spec = assignment.spec.as_data() | {"nodes": assignment.placement.num_nodes}
+        self.opening = handover.opening if handover else new_record(spec, {"launcher": "none"})
+        opening = self.opening
+        self.publish(
+            Described(
+                run_id=opening.run_id, started_at=opening.started_at, spec=opening.spec, environment=opening.environment
+            )
+        )
+
+    @property
+    def record(self) -> Record:
+        return apply_events(self.opening, self._events)
+
+    def publish(self, event: Event) -> None:
+        envelope = Envelope.model_validate(self._console.redactor.data(Envelope(event=event).model_dump(mode="json")))
+        is_result = not isinstance(event, Progress)
+        if is_result:
+            self._events.append(envelope.event)
+        number = f"r{len(self._events)}" if is_result else f"p{next(self._progress_numbers)}"
+        lines = frame_lines(self._stream, number, envelope.model_dump_json().encode())
+        self._print_frames(lines)
+        if text := describe_event(envelope.event):
+            self._console.say(printable(text))
+        if is_result:
+            self.result_lines += lines
+
+    async def conclude(self, in_a_hurry: bool) -> None:
+        if self._assignment.on_kubernetes:
+            await repeat_results(self.result_lines if self._prints_frames else [], self._console, in_a_hurry)
+        self._console.result(self.record.as_json().rstrip() if self._assignment.as_json else summarize(self.record))
+
+    def _print_frames(self, lines: list[str]) -> None:
+        for line in lines if self._prints_frames else ():
+            self._console.result(line)
+
+
+async def repeat_results(lines: list[str], console: Console, in_a_hurry: bool) -> None:
+    """Prints the results again at the very end, where no other output can push them out of the log."""
+    if console.bytes_written > _NEAR_ROTATION_BYTES and not in_a_hurry:
+        await asyncio.sleep(_ROTATION_SECONDS)
+    for line in lines:
+        console.result(line)

@@ -1,0 +1,81 @@
+"""The life of one rank: join the process group, run one benchmark, say how it went."""
+
+import faulthandler
+import importlib
+import io
+import os
+import signal
+import socket
+import sys
+import threading
+import traceback
+from datetime import timedelta
+from multiprocessing.connection import Connection
+
+import torch
+import torch.distributed as dist
+
+from workload.contract.record import Failure, RunError
+from workload.runtime.harness import Harness
+from workload.runtime.messages import Failed, Finished
+from workload.runtime.rank_task import RankTask
+
+_TRACEBACK_LINES = 24
+
+
+def main(
+    task: RankTask, reports: Connection, output: Connection, stacks: Connection, listener: socket.socket | None
+) -> None:
+    for stream in (sys.stdout, sys.stderr):
+        os.dup2(output.fileno(), stream.fileno())
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(line_buffering=True)
+    faulthandler.enable(all_threads=False)
+    faulthandler.register(signal.SIGUSR1, stacks.fileno())
+    try:
+        os.environ.update(task.environment | task.options.variables)
+        benchmark = importlib.import_module(task.options.module)
+        harness = Harness(task, _join(task, listener), reports.send)
+        benchmark.run(task.options, harness)
+        harness.host_barrier()
+        dist.destroy_process_group()
+    except BaseException as error:
+        if not isinstance(error, RunError):
+            traceback.print_exc()
+        reports.send(Failed(failure=_as_failure(error)))
+        # Were it to exit, its peers would all fail with connection resets and bury the cause.
+        threading.Event().wait()
+    reports.send(Finished())
+
+
+def _join(task: RankTask, listener: socket.socket | None) -> torch.device:
+    torch.set_num_threads(task.threads)
+    on_gpu = task.shape.device == "cuda"
+    device = torch.device("cuda", task.local_rank) if on_gpu else torch.device("cpu")
+    if on_gpu:
+        torch.cuda.set_device(device)
+    # The coordinator calls a stall first, as only it can collect every rank's stack.
+    timeout = timedelta(seconds=task.stall_timeout + 120)
+    store = dist.TCPStore(
+        task.master_addr,
+        task.master_port,
+        is_master=listener is not None,
+        timeout=timeout,
+        wait_for_workers=False,
+        master_listen_fd=listener.detach() if listener else None,
+    )
+    backend = "cpu:gloo,cuda:nccl" if on_gpu else "gloo"
+    dist.init_process_group(backend, store=store, rank=task.rank, world_size=task.shape.world_size, timeout=timeout)
+    return device
+
+
+def _as_failure(error: BaseException) -> Failure:
+    if isinstance(error, RunError):
+        return error.failure
+    if isinstance(error, ModuleNotFoundError):
+        advice = "Install it where the workload runs. In the project's folder: pip install '.[workload]'"
+        return Failure(reason="PackageMissing", message=f"{error}.", advice=advice)
+    message = "".join(traceback.format_exception_only(error)).strip()
+    frames = "".join(traceback.format_tb(error.__traceback__)).splitlines()
+    lines = [line for line in frames if line.strip(" ^~")]
+    return Failure(reason="PythonError", message=message[:2000], log=lines[-_TRACEBACK_LINES:])

@@ -1,0 +1,148 @@
+"""The nodes that have joined: their connections, and what they have in common."""
+
+import asyncio
+import contextlib
+import socket
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+from workload.contract.record import Failure, RunError
+from workload.contract.units import counted, format_ranks
+from workload.runtime.assignment import Assignment
+from workload.runtime.link import MAX_PACKET_BYTES, Link, LinkLostError
+from workload.runtime.messages import End, Hello, Leaving, Message, NodeFacts
+
+# Limits differ between healthy nodes, so they are recorded and not remarked on.
+_MAY_DIFFER = ("cpus", "memory", "threads_per_process")
+
+
+@dataclass(frozen=True)
+class Member:
+    hello: Hello
+    link: Link
+
+    def error(self, reason: str, message: str, advice: str) -> RunError:
+        return RunError(reason, message, advice, node_rank=self.hello.node_rank, node=self.hello.name)
+
+
+class Roster:
+    def __init__(self, assignment: Assignment) -> None:
+        self._assignment = assignment
+        self._server: asyncio.Server | None = None
+        self._arrivals: list[Member] = []
+        self._inbox: asyncio.Queue[tuple[Member, Message]] = asyncio.Queue()
+        self.members: dict[int, Member] = {}
+
+    async def open(self, listener: socket.socket) -> None:
+        self._server = await asyncio.start_server(
+            self._serve, sock=listener.dup(), limit=MAX_PACKET_BYTES, backlog=4096
+        )
+
+    def stop_accepting(self) -> None:
+        """The socket stays open, and rank 0 serves torch's store on it. A run thus needs one known port."""
+        if self._server:
+            self._server.close()
+
+    @property
+    def missing(self) -> list[int]:
+        return [rank for rank in range(self._assignment.placement.num_nodes) if rank not in self.members]
+
+    def broadcast(self, message: Message, skip_node_0: bool = False) -> None:
+        for member in self._arrivals:
+            if member.hello.node_rank or not skip_node_0:
+                member.link.send(message)
+
+    async def receive(self) -> tuple[Member, Message]:
+        """Raises RunError for a node that cannot take part, or has gone."""
+        member, message = await self._inbox.get()
+        if isinstance(message, Hello):
+            self._admit(member)
+        if isinstance(message, Leaving):
+            self.members.pop(member.hello.node_rank, None)
+            advice = "See that node's log. If it was evicted or preempted, run again."
+            raise member.error("NodeLost", f"Node {member.hello.node_rank} {message.why}.", advice)
+        return member, message
+
+    def located(self, failure: Failure, reporter: Member) -> Failure:
+        """The failure with its node: that of the rank it names, else the one that reported it."""
+        facts, member = reporter.hello.facts, reporter
+        if failure.rank is not None and isinstance(facts, NodeFacts):
+            member = self.members.get(failure.rank // facts.procs, reporter)
+        return failure.model_copy(update={"node_rank": member.hello.node_rank, "node": member.hello.name})
+
+    def describe(self) -> tuple[dict[str, Any], list[str]]:
+        """The record's environment and its notices. A node lists only the traits in which it differs from node 0."""
+        facts = {
+            rank: m.hello.facts for rank, m in sorted(self.members.items()) if isinstance(m.hello.facts, NodeFacts)
+        }
+        traits = {rank: {"device_model": each.device_model, **each.traits} for rank, each in facts.items()}
+        nodes, odd_ones = [], defaultdict(list)
+        for rank, own in traits.items():
+            differing = {name: value for name, value in own.items() if traits[0].get(name) != value}
+            nodes.append({"node_rank": rank, "name": self.members[rank].hello.name, **differing})
+            for name in differing.keys() - set(_MAY_DIFFER):
+                odd_ones[name, differing[name]].append(rank)
+        notices = [notice for each in facts.values() for notice in each.notices] + [
+            f"The nodes differ: {name} is {traits[0].get(name)} on node 0, and {value} on {format_ranks(ranks)}."
+            for (name, value), ranks in sorted(odd_ones.items(), key=str)
+        ]
+        environment = {
+            "world_size": len(facts) * facts[0].procs,
+            "num_nodes": len(facts),
+            "procs_per_node": facts[0].procs,
+            "device": facts[0].device,
+            "backend": "nccl" if facts[0].device == "cuda" else "gloo",
+        }
+        return environment | traits[0] | {"nodes": nodes}, list(dict.fromkeys(notices))
+
+    def dismiss(self, end: End) -> None:
+        self.stop_accepting()
+        self.broadcast(end)
+        for member in self._arrivals:
+            member.link.close()
+
+    def _admit(self, member: Member) -> None:
+        hello, assignment = member.hello, self._assignment
+        node, same_start = f"Node {hello.node_rank}", "Start every node with the same command and variables."
+        if isinstance(hello.facts, Failure):
+            error = RunError(hello.facts.reason, hello.facts.message)
+            error.failure = self.located(hello.facts, member)
+            raise error
+        if hello.num_nodes != assignment.placement.num_nodes:
+            message = f"{node} has NUM_NODES={hello.num_nodes}, and node 0 has {assignment.placement.num_nodes}."
+            raise member.error("NodesDisagree", message, same_start)
+        if twin := self.members.get(hello.node_rank):
+            message = f"Two nodes have NODE_RANK={hello.node_rank}: {twin.hello.name} and {hello.name}."
+            raise member.error("NodesDisagree", message, "Give each node its own NODE_RANK.")
+        if hello.work_digest != assignment.work_digest:
+            raise member.error(
+                "NodesDisagree", f"{node} was given other benchmarks or options than node 0.", same_start
+            )
+        other = next(iter(self.members.values()), member).hello
+        if _shape(other) != _shape(hello):
+            message = f"{node} has {_shape(hello)}, and node {other.node_rank} has {_shape(other)}."
+            raise member.error("NodesDisagree", message, "Check nvidia-smi on the node with fewer, or set NUM_DEVICES.")
+        self.members[hello.node_rank] = member
+
+    async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        link, member = Link(reader, writer), None
+        # Python 3.11 logs a traceback for a connection's handler that ends by being cancelled.
+        with contextlib.suppress(asyncio.CancelledError), contextlib.closing(link):
+            try:
+                message = await link.receive()
+                if isinstance(message, Hello):
+                    member = Member(message, link)
+                    self._arrivals.append(member)
+                    while not isinstance(message, Leaving):
+                        self._inbox.put_nowait((member, message))
+                        message = await link.receive()
+                    self._inbox.put_nowait((member, message))
+            except LinkLostError as error:
+                if member:
+                    self._inbox.put_nowait((member, Leaving(why=str(error))))
+
+
+def _shape(hello: Hello) -> str:
+    assert isinstance(hello.facts, NodeFacts)
+    return counted(hello.facts.procs, "GPU" if hello.facts.device == "cuda" else "CPU process")

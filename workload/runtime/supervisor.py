@@ -1,0 +1,138 @@
+"""A node's one torch-free process. It is an agent on every node, and on node 0 the coordinator too."""
+
+import asyncio
+import contextlib
+import signal
+import socket
+
+from workload.contract.errors import ExitCode
+from workload.contract.events import RunEnded
+from workload.contract.handover import write_termination_message
+from workload.contract.record import Failure, Record, RunError, now
+from workload.contract.record_files import FINAL_RECORD, RANK_0_RECORD, StoreError, open_files
+from workload.contract.redaction import Redactor
+from workload.contract.summary import describe_failure
+from workload.runtime import forking, network
+from workload.runtime.agent import Agent
+from workload.runtime.assignment import Assignment
+from workload.runtime.console import Console
+from workload.runtime.coordinator import Coordinator
+from workload.runtime.devices import examine_node
+from workload.runtime.limits import allow_many_connections
+from workload.runtime.messages import End, Hello, NodeFacts
+from workload.runtime.publisher import Publisher, repeat_results
+
+# A node that cannot take part tells node 0 if it is there, and does not hold its GPUs to wait for it.
+_TRY_TO_TELL_SECONDS = 3
+# A Job keeps its first failed pod and deletes the running ones, so the other nodes let node 0 fail first.
+_LINGER_SECONDS = 20
+_CANCELLED = End(status="cancelled", failure=Failure(reason="Cancelled", message="The node was told to stop."))
+
+
+def supervise(assignment: Assignment) -> ExitCode:
+    allow_many_connections()
+    forking.preload(["workload.runtime.rank_main", *(options.module for options in assignment.spec.benchmarks)])
+    end = asyncio.run(_Supervisor(assignment).run())
+    return ExitCode.of(end.status)
+
+
+class _Supervisor:
+    def __init__(self, assignment: Assignment) -> None:
+        self._assignment, self._placement = assignment, assignment.placement
+        secret_variables = assignment.handover.secret_variables if assignment.handover else ()
+        self._console = Console(Redactor(assignment.environ, secret_variables))
+        self._told_to_stop = asyncio.Event()
+        self._agent: Agent | None = None
+
+    async def run(self) -> End:
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if signal.getsignal(number) != signal.SIG_IGN or number != signal.SIGHUP:
+                asyncio.get_running_loop().add_signal_handler(number, self._told_to_stop.set)
+        end = await (self._follow() if self._placement.node_rank else self._lead())
+        if end.failure:
+            failure = Failure.model_validate(self._console.redactor.data(end.failure.model_dump()))
+            write_termination_message(failure, self._assignment.environ)
+        return end
+
+    async def _lead(self) -> End:
+        publisher = Publisher(self._assignment, self._console)
+        try:
+            listener = network.listen(
+                self._placement, 0 if self._placement.launcher_holds_port else self._placement.port
+            )
+        except RunError as error:
+            end = End(status="failed", failure=self._located(error.failure))
+            publisher.publish(RunEnded(status=end.status, at=now(), failure=end.failure))
+        else:
+            with listener:
+                own_part = asyncio.create_task(self._take_part(listener))
+                coordinating = asyncio.create_task(Coordinator(self._assignment, publisher).run(listener))
+                end = await self._unless_told_to_stop(coordinating)
+                if self._agent is None:
+                    own_part.cancel()
+                with contextlib.suppress(asyncio.CancelledError):
+                    await own_part
+        await asyncio.to_thread(self._store, publisher.record)
+        await publisher.conclude(in_a_hurry=self._told_to_stop.is_set())
+        return end
+
+    def _store(self, record: Record) -> None:
+        if self._assignment.store:
+            name = RANK_0_RECORD if self._assignment.handover else FINAL_RECORD
+            try:
+                open_files(self._assignment.store).write(f"{record.run_id}/{name}", record.as_json().encode())
+            except StoreError as error:
+                self._console.say(f"The record is only in this output. {error}")
+
+    async def _follow(self) -> End:
+        end = await self._unless_told_to_stop(asyncio.create_task(self._take_part(None)))
+        self._console.say(describe_failure(end.failure) if end.failure else "Done. Node 0 has the results.")
+        if end.failure and self._assignment.on_kubernetes:
+            if self._agent:
+                await repeat_results(self._agent.mirrored, self._console, in_a_hurry=True)
+            if self._agent and end.failure.reason != "CoordinatorLost":
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(self._told_to_stop.wait(), _LINGER_SECONDS)
+        return end
+
+    async def _unless_told_to_stop(self, work: asyncio.Task[End]) -> End:
+        told = asyncio.create_task(self._told_to_stop.wait())
+        await asyncio.wait([work, told], return_when=asyncio.FIRST_COMPLETED)
+        told.cancel()
+        work.cancel()
+        try:
+            return await work
+        except asyncio.CancelledError:
+            return _CANCELLED
+
+    async def _take_part(self, listener: socket.socket | None) -> End:
+        assignment, placement = self._assignment, self._placement
+        facts: NodeFacts | Failure
+        try:
+            facts = await examine_node(assignment)
+        except RunError as error:
+            facts = self._located(error.failure)
+        patience = _TRY_TO_TELL_SECONDS if isinstance(facts, Failure) else assignment.spec.start_timeout
+        port = listener.getsockname()[1] if listener else placement.port
+        try:
+            if placement.launcher_holds_port:
+                arguments = placement.host, placement.port, port if listener else None, patience
+                port = await forking.ask_child("workload.runtime.probe:exchange_port", *arguments)
+            link = await network.connect("127.0.0.1" if listener else placement.host, port, patience, self._console.say)
+        except RunError as error:
+            return End(status="failed", failure=facts if isinstance(facts, Failure) else self._located(error.failure))
+        with contextlib.closing(link):
+            link.send(
+                Hello(
+                    node_rank=placement.node_rank,
+                    num_nodes=placement.num_nodes,
+                    name=assignment.node_name,
+                    work_digest=assignment.work_digest,
+                    facts=facts,
+                )
+            )
+            self._agent = Agent(assignment, self._console, link, port, listener)
+            return await self._agent.serve(facts)
+
+    def _located(self, failure: Failure) -> Failure:
+        return failure.model_copy(update={"node_rank": self._placement.node_rank, "node": self._assignment.node_name})

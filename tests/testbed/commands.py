@@ -63,4 +63,4 @@ def together(*actions):
 
 
 def say(message):
-    print(f"testbed: {message}", file=sys.stderr, flush=True)
+    sys.stderr.write(f"testbed: {message}\n")

@@ -92,6 +92,8 @@ def load(home, name):
     descriptor = oci.descriptor(name)
     if descriptor["digest"] in run(*_ctr(home), "images", "list", f"name=={name}").stdout:
         return
+    # Without a name, the old image's layers could be collected while the new one is being unpacked on top of them.
+    run(*_ctr(home), "images", "tag", "--force", name, f"{name}-previous", check=False)
     present = set(run(*_ctr(home), "content", "list", "--quiet").stdout.split())
     index = {"schemaVersion": 2, "manifests": [{**descriptor, "annotations": {"io.containerd.image.name": name}}]}
     command = [*_ctr(home), "images", "import", "-"]

@@ -35,6 +35,8 @@ def start_api_server():
         f"--service-account-key-file={credentials.SERVICE_ACCOUNT_KEY}",
         f"--service-account-signing-key-file={credentials.SERVICE_ACCOUNT_KEY}",
         f"--service-cluster-ip-range={layout.SERVICE_RANGE}",
+        f"--kubelet-client-certificate={credentials.CERTIFICATE}",
+        f"--kubelet-client-key={credentials.KEY}",
         "--kubelet-preferred-address-types=InternalIP",
         "--allow-privileged",
         *capacity.API_SERVER_FLAGS,

@@ -8,7 +8,7 @@ from tests.testbed import layout
 from tests.testbed.commands import run
 
 FOLDER = layout.STATE / "credentials"
-# Self-signed: it is the authority and the certificate of both the API server and the webhooks.
+# Self-signed: it is the authority, the API server's certificate as server and as client, and the webhooks'.
 CERTIFICATE = FOLDER / "server.crt"
 KEY = FOLDER / "server.key"
 SERVICE_ACCOUNT_KEY = FOLDER / "service-accounts.key"

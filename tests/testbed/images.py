@@ -45,12 +45,21 @@ def _build(image, containerfile, context, inputs, options=(), prepare=lambda: No
         say(f"building {image}")
         offline = ("--isolation=chroot", "--network=host", "--pull-never", "--http-proxy=false")
         _buildah("build", *offline, f"--file={containerfile}", f"--tag={name}", *options, context)
-        _buildah("push", "--disable-compression", name, f"oci:{oci.FOLDER}:{name}")
+        if "--layers" not in options:
+            _store_uncompressed(name)
+        _buildah("push", name, f"oci:{oci.FOLDER}:{name}")
         _buildah("rmi", "--prune")
         oci.drop_replaced_images()
 
     stamps.ensure(name, [containerfile, *inputs], make, present=oci.has(name))
     return name
+
+
+def _store_uncompressed(name):
+    """A push to an OCI folder compresses each layer anew, every time, unless the folder has it uncompressed."""
+    with tempfile.TemporaryDirectory(dir=layout.CACHE) as folder:
+        _buildah("push", "--disable-compression", name, f"dir:{folder}")
+        oci.take_layers(Path(folder))
 
 
 def _bootstrap_debian():

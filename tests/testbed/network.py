@@ -9,6 +9,7 @@ from tests.testbed import layout
 from tests.testbed.commands import run, wait_until
 
 HOST_LINK = "gpubench0"
+HANDLES = Path("/run/netns")
 
 
 def namespace(place):
@@ -16,7 +17,7 @@ def namespace(place):
 
 
 def _handle(place):
-    return Path("/run/netns") / namespace(place)
+    return HANDLES / namespace(place)
 
 
 def inside(place):
@@ -93,3 +94,6 @@ def remove():
         if _handle(place).exists():
             end_processes(place)
             run("ip", "netns", "delete", namespace(place))
+    # `ip netns add` mounts this folder on itself, and does so again when it needs to.
+    if not any(HANDLES.glob("*")):
+        run("umount", HANDLES, check=False)

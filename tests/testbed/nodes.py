@@ -37,8 +37,11 @@ def _kubelet_config(node):
         "containerRuntimeEndpoint": f"unix://{containerd.socket(home)}",
         "podLogsDir": str(home / "pod-logs"),
         "volumePluginDir": str(home / "volume-plugins"),
-        # Only the hub, the pods and this host can reach a kubelet.
-        "authentication": {"anonymous": {"enabled": True}, "webhook": {"enabled": False}},
+        "authentication": {
+            "x509": {"clientCAFile": str(credentials.CERTIFICATE)},
+            "anonymous": {"enabled": False},
+            "webhook": {"enabled": False},
+        },
         "authorization": {"mode": "AlwaysAllow"},
         "clusterDomain": "cluster.local",
         "clusterDNS": [layout.HUB_ADDRESS],

@@ -44,6 +44,14 @@ def config(name):
     return _read(_read(descriptor(name))["config"])["config"]
 
 
+def take_layers(folder):
+    """Move in the layers of an image that was pushed to a plain folder."""
+    for layer in json.loads((folder / "manifest.json").read_text())["layers"]:
+        target = blob(layer["digest"])
+        target.parent.mkdir(parents=True, exist_ok=True)
+        (folder / target.name).replace(target)
+
+
 def drop_replaced_images():
     kept = list(_named().values())
     (FOLDER / "index.json").write_text(json.dumps({**_index(), "manifests": kept}))

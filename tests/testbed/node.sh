@@ -29,7 +29,10 @@ until [[ -S $folder/containerd.sock ]]; do
     kill -0 $!
     sleep 0.1
 done
-nice -n -10 "$folder/bin/kubelet" --config "$folder/kubelet.json" --kubeconfig "$folder/kubeconfig" \
-    --root-dir "$folder/kubelet" --cert-dir "$folder/certificates" --node-ip "$address" \
-    --containerd "$folder/containerd.sock" &
+# containerd listens before it has recovered its state, and a kubelet that calls in between gives up.
+for _ in {1..20}; do
+    nice -n -10 "$folder/bin/kubelet" --config "$folder/kubelet.json" --kubeconfig "$folder/kubeconfig" \
+        --root-dir "$folder/kubelet" --cert-dir "$folder/certificates" --node-ip "$address" \
+        --containerd "$folder/containerd.sock" || sleep 0.5
+done &
 wait -n

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
+from workload import aliases
 from workload.contract.benchmarks import BENCHMARKS, benchmark_name
 from workload.contract.errors import ExitCode, UsageError, nearest
 from workload.contract.handover import HANDOVER_VARIABLE, Handover, write_termination_message
@@ -36,8 +37,11 @@ _OWN_FLAGS = {
     "help": "Print this; after a benchmark's name, its options.",
 }
 _SHORT = {"-f": "--file", "-h": "--help"}
-_SWITCHES = {"json", "version", "help"} | {
-    name for options in BENCHMARKS.values() for name, field in options.model_fields.items() if field.annotation is bool
+_SWITCHES = {"json", "version", "help", *aliases.SWITCHES} | {
+    name
+    for options in (WorkSpec, *BENCHMARKS.values())
+    for name, field in options.model_fields.items()
+    if field.annotation is bool
 }
 
 
@@ -87,7 +91,9 @@ def _split(words: Sequence[str]) -> _Arguments:
 
 
 def _assignment(arguments: _Arguments, environ: Mapping[str, str]) -> Assignment:
-    handover, flags = _read_handover(environ), dict(arguments.flags)
+    handover, flags, environ = _read_handover(environ), dict(arguments.flags), dict(environ)
+    if handover is None and len(arguments.benchmarks) == 1:
+        aliases.translate(benchmark_name(arguments.benchmarks[0]), flags, environ)
     file, as_json, store = flags.pop("file", None), flags.pop("json", "") == "true", flags.pop("store", None)
     if file == "":
         raise UsageError("-f needs the path of a spec file.")

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from workload.contract.events import Envelope, Event, RunEnded, apply_events
+from workload.contract.events import BenchmarkEnded, Envelope, Event, Progress, RunEnded, apply_events
 from workload.contract.framing import Frame, FrameScanner, join_parts
 from workload.contract.record import Failure, Record, now
 from workload.contract.units import format_ranks
@@ -14,6 +14,8 @@ class _Stream:
     parts: dict[str, dict[int, str]] = field(default_factory=lambda: defaultdict(dict))
     read: set[str] = field(default_factory=set)
     results: dict[int, Event] = field(default_factory=dict)
+    running: str | None = None
+    missing_nodes: list[int] = field(default_factory=list)
 
 
 class Collector:
@@ -31,6 +33,16 @@ class Collector:
     @property
     def events(self) -> list[Event]:
         return [event for _, event in sorted(self._latest.results.items())]
+
+    @property
+    def running(self) -> str | None:
+        """The benchmark that has begun and not ended."""
+        return self._latest.running
+
+    @property
+    def missing_nodes(self) -> list[int]:
+        """The nodes that rank 0 last said it was waiting for."""
+        return self._latest.missing_nodes
 
     @property
     def ending(self) -> RunEnded | None:
@@ -87,4 +99,8 @@ class Collector:
         stream.read.add(frame.number)
         if frame.number.startswith("r"):
             stream.results[int(frame.number[1:])] = event
+        if isinstance(event, Progress):
+            stream.running, stream.missing_nodes = event.benchmark, event.missing_nodes or []
+        elif isinstance(event, BenchmarkEnded):
+            stream.running = None
         return event

@@ -1,5 +1,6 @@
 """What rank 0 reports. A record is its launcher's opening record with these events applied in order."""
 
+import base64
 from collections.abc import Iterable
 from datetime import datetime
 from typing import Annotated, Any, Literal
@@ -34,6 +35,12 @@ class Noticed(_Event):
     text: str
 
 
+class Attached(_Event):
+    kind: Literal["attached"] = "attached"
+    name: str = Field(pattern=r"^[A-Za-z0-9][\w.-]{0,99}$")
+    base64: str
+
+
 class BenchmarkEnded(_Event):
     kind: Literal["benchmark_ended"] = "benchmark_ended"
     outcome: BenchmarkOutcome
@@ -55,7 +62,7 @@ class Progress(_Event):
     missing_nodes: list[int] | None = None
 
 
-Event = Described | Measured | Noticed | BenchmarkEnded | RunEnded | Progress
+Event = Described | Measured | Noticed | Attached | BenchmarkEnded | RunEnded | Progress
 
 
 class Envelope(_Event):
@@ -74,8 +81,15 @@ def apply_events(opening: Record, events: Iterable[Event]) -> Record:
                 record.absent += event.absent
             case Noticed() if event.text not in record.notices:
                 record.notices.append(event.text)
+            case Attached():
+                record.attachments.append(f"files/{event.name}")
             case BenchmarkEnded():
                 record.benchmarks.append(event.outcome)
             case RunEnded():
                 record.status, record.finished_at, record.failure = event.status, event.at, event.failure
     return record
+
+
+def attached_files(events: Iterable[Event]) -> dict[str, bytes]:
+    """By their names in the record's `attachments`."""
+    return {f"files/{event.name}": base64.b64decode(event.base64) for event in events if isinstance(event, Attached)}

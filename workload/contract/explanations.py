@@ -78,7 +78,7 @@ _EXPLANATIONS = (
         "NCCL_SOCKET_IFNAME or GLOO_SOCKET_IFNAME names an interface that this node lacks. Check --machine.",
     ),
     _Explanation(
-        r"Error: network \S+ not found|Failed to initialize any NET plugin",
+        r"Error: network \S+ not found|Failed to initialize any NET plugin|NCCL plugin is not installed",
         "NetworkPluginMissing",
         "NCCL cannot load the network plugin it was told to use. Check that its installer DaemonSet runs on the node.",
     ),

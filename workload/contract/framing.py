@@ -61,6 +61,12 @@ def is_frame(line: str) -> bool:
     return _FRAME.fullmatch(line.strip()) is not None
 
 
+def telling_lines(log: bytes, count: int = 12) -> list[str]:
+    """The last lines of a log that are meant for people."""
+    lines = log[-(2**18) :].decode(errors="replace").splitlines()
+    return [line[:400] for line in lines if line.strip() and not is_frame(line)][-count:]
+
+
 class FrameScanner:
     """Finds frames among other output, and mends those that were cut across lines. The checksum vouches for each."""
 

@@ -17,6 +17,9 @@ TERMINATION_LOG_VARIABLE = "WORKLOAD_TERMINATION_LOG"
 KUBERNETES_TERMINATION_LOG = "/dev/termination-log"
 # The kubelet cuts a message at 4096 bytes, and at less when a pod has over three containers.
 TERMINATION_MESSAGE_BYTES = 3000
+# A node's exit code when the run could go on after a restart, and the reasons that it stands for.
+DISRUPTED = 75
+DISRUPTION_REASONS = ("NodeLost", "CoordinatorLost", "Cancelled")
 
 
 class Handover(BaseModel):
@@ -30,6 +33,10 @@ class Handover(BaseModel):
     work: dict[str, Any]
     on_kubernetes: bool = False
     needs_fast_network: bool = False
+    # The JobSet restarts all nodes when one exits with DISRUPTED.
+    restartable: bool = False
+    # A lone node looks up its own name, which otherwise only other nodes need.
+    checks_dns: bool = False
     secret_variables: list[str] = []
     # Where rank 0 itself stores the record, as its pod sees the place.
     store: str | None = None

@@ -24,7 +24,7 @@ class Placement:
     launcher_holds_port: bool = False
 
 
-def node_variables(coordinator: str, num_nodes: int, num_devices: int) -> dict[str, str]:
+def node_variables(coordinator: str, num_nodes: int, num_devices: int | str) -> dict[str, str]:
     """What a launcher gives every node alike. Each also gets its own NODE_RANK."""
     return {"COORDINATOR_ADDRESS": coordinator, "NUM_NODES": str(num_nodes), "NUM_DEVICES": str(num_devices)}
 

@@ -67,6 +67,8 @@ class Record(RecordPart):
     measurements: list[Measurement] = Field(default_factory=list)
     absent: list[Absence] = Field(default_factory=list)
     notices: list[str] = Field(default_factory=list)
+    # Files beside the record in its store.
+    attachments: list[str] = Field(default_factory=list)
     failure: Failure | None = None
 
     def as_json(self) -> str:

@@ -17,6 +17,20 @@ def looks_secret(variable: str) -> bool:
     return _SECRET_NAME.search(variable) is not None
 
 
+def without_secrets(settings: Any) -> Any:
+    """Hides the values of secret-looking variables, as a mapping or as Kubernetes lists them, and URLs' passwords."""
+    if isinstance(settings, list):
+        return [without_secrets(item) for item in settings]
+    if not isinstance(settings, dict):
+        return _URL_CREDENTIALS.sub(HIDDEN, settings) if isinstance(settings, str) else settings
+    cleaned = {key: without_secrets(value) for key, value in settings.items()}
+    if "value" in cleaned and looks_secret(str(cleaned.get("name"))):
+        cleaned["value"] = HIDDEN
+    if isinstance(variables := cleaned.get("env"), dict):
+        cleaned["env"] = {name: HIDDEN if looks_secret(name) else value for name, value in variables.items()}
+    return cleaned
+
+
 class Redactor:
     def __init__(self, environ: Mapping[str, str], secret_variables: Iterable[str] = ()) -> None:
         names = {*secret_variables, *filter(looks_secret, environ)}

@@ -26,6 +26,7 @@ CLUSTER_FLAGS = (
     "on_nodes",
     "exclude_nodes",
     "allow_slow_network",
+    "template_dir",
 )
 LAUNCH_KEYS = ("local", "store", "keep", "cluster", *CLUSTER_FLAGS)
 

@@ -8,12 +8,22 @@ from pydantic import ValidationError
 
 from workload.contract.benchmarks import BENCHMARKS, DEFAULT_SUITE, benchmark_name
 from workload.contract.errors import UsageError, nearest
-from workload.contract.settings import KeyPath, key_name, problems_in
+from workload.contract.settings import KeyPath, Settings, key_name, problems_in
 from workload.contract.spec import WorkSpec
 from workload.contract.spec_file import SpecFile, read_spec_file
 from workload.contract.units import split_commas
 
 AnySpec = TypeVar("AnySpec", bound=WorkSpec)
+AnySettings = TypeVar("AnySettings", bound=Settings)
+
+
+def validate_file(file: SpecFile, model: type[AnySettings]) -> AnySettings:
+    """For a file that no flag changes."""
+    try:
+        return model.model_validate(file.data)
+    except ValidationError as error:
+        located = ((file.lines.get(path, 1), ".".join(map(str, path)), text) for path, text in problems_in(error))
+        raise UsageError(*(f"{file.name}:{line}: {key}: {text}" for line, key, text in located)) from None
 
 
 class SpecDraft:

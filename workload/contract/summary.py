@@ -20,7 +20,8 @@ def summarize(record: Record) -> str:
     took = record.finished_at - record.started_at if record.finished_at else None
     headline = f"Run {record.run_id} {record.status}" + (f" ({format_duration(took.total_seconds())})" if took else "")
     sections = ["\n".join(filter(None, [headline, describe_hardware(record.environment)]))]
-    for name in dict.fromkeys(item.benchmark for item in (*record.measurements, *record.absent)):
+    names = [each.benchmark for each in record.measurements] + [each.benchmark for each in record.absent]
+    for name in dict.fromkeys(names):
         sections.append(_benchmark_section(record, name))
     if record.measurements:
         sections.append("Medians of the slowest rank's times; ± is half their range. Every result was checked.")

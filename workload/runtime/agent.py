@@ -118,13 +118,12 @@ class Agent:
         if interface := interface_with(order.coordinator_ip if leads else self._link.local_ip):
             variables["GLOO_SOCKET_IFNAME"] = assignment.environ.get("GLOO_SOCKET_IFNAME", interface)
         return RankTask(
+            spec=assignment.spec,
             options=options,
             shape=shape,
             node_rank=assignment.placement.node_rank,
             local_rank=local_rank,
-            seed=assignment.spec.seed,
             threads=threads_per_process(assignment, shape.procs),
-            stall_timeout=assignment.spec.stall_timeout,
             workplace=workplace,
             master_addr=order.coordinator_ip if leads else self._link.peer_ip,
             master_port=self._port,

@@ -72,7 +72,8 @@ class BenchmarkRun:
             raise self._roster.members[min(running)].error("NodeLost", text, "Check that node's storage.") from None
 
     async def _diagnose_wait(self, ran_out: bool) -> Failure:
-        spec, stacks = self._assignment.spec, {}
+        spec = self._assignment.spec
+        stacks: dict[int, list[str]] = {}
         self._roster.broadcast(DumpStacks())
         silent = set(self._roster.members)
         with contextlib.suppress(TimeoutError):

@@ -8,13 +8,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from workload.contract.explanations import explained
+from workload.contract.limits import Limits
 from workload.contract.options import Device
 from workload.contract.record import RunError
 from workload.contract.units import counted
 from workload.contract.version import exact_version
 from workload.runtime.assignment import Assignment
 from workload.runtime.forking import ask_child
-from workload.runtime.limits import Limits
 from workload.runtime.messages import NodeFacts
 
 

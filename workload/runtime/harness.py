@@ -1,5 +1,6 @@
 """A benchmark's view of the run: who it is, the clock, and where results go."""
 
+import base64
 import hashlib
 import time
 from collections.abc import Callable, Sequence
@@ -8,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from workload.contract.events import Event, Measured, Noticed, Progress
+from workload.contract.events import Attached, Event, Measured, Noticed, Progress
 from workload.contract.record import Absence, Measurement, Params
 from workload.runtime.clock import Clock, Timing
 from workload.runtime.messages import Reported
@@ -25,7 +26,7 @@ class Harness:
         self.benchmark = task.options.name
         self.rank, self.local_rank, self.node_rank = task.rank, task.local_rank, task.node_rank
         self.world_size, self.procs, self.num_nodes = task.shape.world_size, task.shape.procs, task.shape.nodes
-        self.device, self.seed, self.workplace = device, task.seed, task.workplace
+        self.device, self.spec, self.workplace = device, task.spec, task.workplace
         self._send, self._last_sign_of_life = send, 0.0
         self._token = torch.zeros(1, device=device)
 
@@ -56,7 +57,7 @@ class Harness:
 
     def seed_for(self, *purpose: object) -> int:
         """Differs by purpose. Put the rank in the purpose for data that should differ by rank."""
-        return int.from_bytes(hashlib.sha256(repr((self.seed, purpose)).encode()).digest()[:7])
+        return int.from_bytes(hashlib.sha256(repr((self.spec.seed, purpose)).encode()).digest()[:7])
 
     def time(self, metric: str, params: Params, timing: Timing, **details: Any) -> Measurement:
         return Measurement(
@@ -90,6 +91,10 @@ class Harness:
     def absent(self, metrics: Sequence[str], params: Params, reason: str) -> None:
         absence = Absence(benchmark=self.benchmark, metrics=list(metrics), params=params, reason=reason)
         self._tell(Measured(absent=[absence]))
+
+    def attach(self, name: str, content: bytes) -> None:
+        """Sends a small file through the log, to be stored beside the record."""
+        self._tell(Attached(name=name, base64=base64.b64encode(content).decode()))
 
     def notice(self, text: str) -> None:
         self._tell(Noticed(text=text))

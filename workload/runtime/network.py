@@ -18,6 +18,8 @@ from workload.runtime.link import MAX_PACKET_BYTES, Link
 
 _ATTEMPT_SECONDS = 5
 _REMINDER_SECONDS = 30
+# A name can lag its pod by 30 s.
+_DNS_SECONDS = 40
 _SIOCGIFADDR = 0x8915
 
 
@@ -63,6 +65,18 @@ async def connect(host: str, port: int, seconds: float, say: Callable[[str], Non
             next_reminder += _REMINDER_SECONDS
         await asyncio.sleep(pause)
         pause = min(pause * 1.5, 1)
+
+
+async def check_resolves(host: str) -> None:
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(_DNS_SECONDS):
+            while True:
+                with contextlib.suppress(socket.gaierror):
+                    await asyncio.get_running_loop().getaddrinfo(host, None)
+                    return
+                await asyncio.sleep(1)
+    advice = "Nodes find each other by such names. Check the cluster's DNS, and any NetworkPolicy."
+    raise RunError("DnsFailed", f"The name {host} did not resolve in {_DNS_SECONDS} s.", advice)
 
 
 def interface_with(ip: str) -> str | None:

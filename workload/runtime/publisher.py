@@ -5,7 +5,7 @@ import itertools
 import secrets
 import sys
 
-from workload.contract.events import Described, Envelope, Event, Progress, apply_events
+from workload.contract.events import Attached, Described, Envelope, Event, Progress, apply_events, attached_files
 from workload.contract.framing import frame_lines
 from workload.contract.record import Record, new_record
 from workload.contract.summary import describe_event, printable, summarize
@@ -39,8 +39,14 @@ class Publisher:
     def record(self) -> Record:
         return apply_events(self.opening, self._events)
 
+    @property
+    def files(self) -> dict[str, bytes]:
+        return attached_files(self._events)
+
     def publish(self, event: Event) -> None:
-        envelope = Envelope.model_validate(self._console.redactor.data(Envelope(event=event).model_dump(mode="json")))
+        envelope = Envelope(event=event)
+        if not isinstance(event, Attached):
+            envelope = Envelope.model_validate(self._console.redactor.data(envelope.model_dump(mode="json")))
         is_result = not isinstance(event, Progress)
         if is_result:
             self._events.append(envelope.event)

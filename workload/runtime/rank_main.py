@@ -55,7 +55,7 @@ def _join(task: RankTask, listener: socket.socket | None) -> torch.device:
     if on_gpu:
         torch.cuda.set_device(device)
     # The coordinator calls a stall first, as only it can collect every rank's stack.
-    timeout = timedelta(seconds=task.stall_timeout + 120)
+    timeout = timedelta(seconds=task.spec.stall_timeout + 120)
     store = dist.TCPStore(
         task.master_addr,
         task.master_port,

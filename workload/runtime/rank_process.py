@@ -11,12 +11,12 @@ from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 
 from workload.contract.explanations import explained
+from workload.contract.limits import Limits
 from workload.contract.record import Failure
 from workload.contract.units import format_size
 from workload.runtime import forking
 from workload.runtime.assignment import Assignment
 from workload.runtime.console import Console
-from workload.runtime.limits import Limits
 from workload.runtime.messages import Failed, Finished, FromAgent
 from workload.runtime.rank_output import RankOutput
 from workload.runtime.rank_task import RankTask

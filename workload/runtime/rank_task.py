@@ -3,18 +3,18 @@
 from dataclasses import dataclass
 
 from workload.contract.options import Options, Shape
+from workload.contract.spec import WorkSpec
 from workload.storage.workplace import Workplace
 
 
 @dataclass(frozen=True)
 class RankTask:
+    spec: WorkSpec
     options: Options
     shape: Shape
     node_rank: int
     local_rank: int
-    seed: int
     threads: int
-    stall_timeout: float
     workplace: Workplace
     master_addr: str
     master_port: int

@@ -7,7 +7,8 @@ import socket
 
 from workload.contract.errors import ExitCode
 from workload.contract.events import RunEnded
-from workload.contract.handover import write_termination_message
+from workload.contract.handover import DISRUPTED, DISRUPTION_REASONS, write_termination_message
+from workload.contract.limits import allow_many_connections
 from workload.contract.record import Failure, Record, RunError, now
 from workload.contract.record_files import FINAL_RECORD, RANK_0_RECORD, StoreError, open_files
 from workload.contract.redaction import Redactor
@@ -18,22 +19,25 @@ from workload.runtime.assignment import Assignment
 from workload.runtime.console import Console
 from workload.runtime.coordinator import Coordinator
 from workload.runtime.devices import examine_node
-from workload.runtime.limits import allow_many_connections
 from workload.runtime.messages import End, Hello, NodeFacts
 from workload.runtime.publisher import Publisher, repeat_results
 
 # A node that cannot take part tells node 0 if it is there, and does not hold its GPUs to wait for it.
 _TRY_TO_TELL_SECONDS = 3
-# A Job keeps its first failed pod and deletes the running ones, so the other nodes let node 0 fail first.
 _LINGER_SECONDS = 20
 _CANCELLED = End(status="cancelled", failure=Failure(reason="Cancelled", message="The node was told to stop."))
 
 
-def supervise(assignment: Assignment) -> ExitCode:
+def supervise(assignment: Assignment) -> int:
     allow_many_connections()
     forking.preload(["workload.runtime.rank_main", *(options.module for options in assignment.spec.benchmarks)])
     end = asyncio.run(_Supervisor(assignment).run())
-    return ExitCode.of(end.status)
+    return DISRUPTED if _calls_for_restart(assignment, end) else ExitCode.of(end.status)
+
+
+def _calls_for_restart(assignment: Assignment, end: End) -> bool:
+    restartable = assignment.handover is not None and assignment.handover.restartable
+    return restartable and end.failure is not None and end.failure.reason in DISRUPTION_REASONS
 
 
 class _Supervisor:
@@ -52,7 +56,18 @@ class _Supervisor:
         if end.failure:
             failure = Failure.model_validate(self._console.redactor.data(end.failure.model_dump()))
             write_termination_message(failure, self._assignment.environ)
+        if self._should_linger(end):
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._told_to_stop.wait(), _LINGER_SECONDS)
         return end
+
+    def _should_linger(self, end: End) -> bool:
+        """A Job is judged by its first failed pod, keeps that one, and deletes those still running."""
+        if _calls_for_restart(self._assignment, end):
+            # The lost node's own pod says whether this was a disruption or a crash.
+            return True
+        follows_node_0 = self._placement.node_rank > 0 and self._agent is not None and self._assignment.on_kubernetes
+        return follows_node_0 and end.failure is not None and end.failure.reason != "CoordinatorLost"
 
     async def _lead(self) -> End:
         publisher = Publisher(self._assignment, self._console)
@@ -72,27 +87,25 @@ class _Supervisor:
                     own_part.cancel()
                 with contextlib.suppress(asyncio.CancelledError):
                     await own_part
-        await asyncio.to_thread(self._store, publisher.record)
+        await asyncio.to_thread(self._store, publisher.record, publisher.files)
         await publisher.conclude(in_a_hurry=self._told_to_stop.is_set())
         return end
 
-    def _store(self, record: Record) -> None:
+    def _store(self, record: Record, files: dict[str, bytes]) -> None:
         if self._assignment.store:
             name = RANK_0_RECORD if self._assignment.handover else FINAL_RECORD
             try:
-                open_files(self._assignment.store).write(f"{record.run_id}/{name}", record.as_json().encode())
+                store = open_files(self._assignment.store)
+                for path, content in (files | {name: record.as_json().encode()}).items():
+                    store.write(f"{record.run_id}/{path}", content)
             except StoreError as error:
                 self._console.say(f"The record is only in this output. {error}")
 
     async def _follow(self) -> End:
         end = await self._unless_told_to_stop(asyncio.create_task(self._take_part(None)))
         self._console.say(describe_failure(end.failure) if end.failure else "Done. Node 0 has the results.")
-        if end.failure and self._assignment.on_kubernetes:
-            if self._agent:
-                await repeat_results(self._agent.mirrored, self._console, in_a_hurry=True)
-            if self._agent and end.failure.reason != "CoordinatorLost":
-                with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(self._told_to_stop.wait(), _LINGER_SECONDS)
+        if end.failure and self._agent:
+            await repeat_results(self._agent.mirrored, self._console, in_a_hurry=True)
         return end
 
     async def _unless_told_to_stop(self, work: asyncio.Task[End]) -> End:
@@ -110,6 +123,8 @@ class _Supervisor:
         facts: NodeFacts | Failure
         try:
             facts = await examine_node(assignment)
+            if assignment.handover and assignment.handover.checks_dns:
+                await network.check_resolves(assignment.environ["COORDINATOR_ADDRESS"].rpartition(":")[0])
         except RunError as error:
             facts = self._located(error.failure)
         patience = _TRY_TO_TELL_SECONDS if isinstance(facts, Failure) else assignment.spec.start_timeout

@@ -48,7 +48,7 @@ class Transformer(LightningModule):
         return loss
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        return {"adamw": torch.optim.AdamW, "sgd": torch.optim.SGD}[self._optimizer](self.parameters(), lr=1e-3)
+        return (torch.optim.AdamW if self._optimizer == "adamw" else torch.optim.SGD)(self.parameters(), lr=1e-3)
 
 
 class _SupervisedRanks(TorchElasticEnvironment):

@@ -1,0 +1,1 @@
+description: NVIDIA GPU nodes of any cluster, on the pod network

@@ -1,0 +1,47 @@
+# The least that a launcher needs. Apply it in the namespace where benchmarks run, and bind both roles:
+#
+#   kubectl apply -n NAMESPACE -f manifests/rbac.yaml
+#   kubectl create rolebinding gpubench -n NAMESPACE --role gpubench --user YOU
+#   kubectl create clusterrolebinding gpubench --clusterrole gpubench --user YOU
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: gpubench
+rules:
+  - apiGroups: [batch]
+    resources: [jobs]
+    # patch stops the pods of a failed run that --keep leaves in place.
+    verbs: [create, get, list, watch, delete, patch]
+  - apiGroups: [jobset.x-k8s.io]
+    resources: [jobsets]
+    verbs: [create, get, list, watch, delete]
+  - apiGroups: [""]
+    resources: [pods]
+    # create is for a dry run only, which finds a quota or a policy before any GPU is held.
+    verbs: [create, list, watch]
+  - apiGroups: [""]
+    resources: [pods/log]
+    verbs: [get]
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [list, watch]
+  - apiGroups: [""]
+    resources: [configmaps, services]
+    # list and delete are for `clean`.
+    verbs: [create, list, delete]
+  - apiGroups: [kueue.x-k8s.io]
+    resources: [workloads]
+    verbs: [list]
+---
+# Optional. Without it a launch needs --machine, and cannot say which nodes are free.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: gpubench
+rules:
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [list]
+  - apiGroups: [networking.gke.io]
+    resources: [networks]
+    verbs: [list]

@@ -1,0 +1,133 @@
+"""The commands that take a spec."""
+
+import json
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from orchestrator.cli import flags
+from orchestrator.cli.terminal import Notes, finish_with, live_progress
+from workload.contract.errors import ExitCode, UsageError
+from workload.contract.summary import printable
+
+if TYPE_CHECKING:
+    from orchestrator.kubernetes.doctor import Finding
+
+
+def launch(
+    invocation: typer.Context,
+    benchmarks: flags.Benchmarks = None,
+    file: flags.File = None,
+    assignments: flags.Set = None,
+    nodes: flags.Nodes = None,
+    gpus: flags.Gpus = None,
+    procs: flags.Procs = None,
+    device: flags.Device = None,
+    storage: flags.Storage = None,
+    seed: flags.Seed = None,
+    start_timeout: flags.StartTimeout = None,
+    timeout: flags.Timeout = None,
+    local: flags.Local = None,
+    context: flags.Context = None,
+    namespace: flags.Namespace = None,
+    kind: flags.Kind = None,
+    image: flags.Image = None,
+    ship_code: flags.ShipCode = None,
+    pip_index_url: flags.PipIndexUrl = None,
+    machine: flags.Machine = None,
+    queue: flags.Queue = None,
+    on_nodes: flags.OnNodes = None,
+    exclude_nodes: flags.ExcludeNodes = None,
+    max_restarts: flags.MaxRestarts = None,
+    allow_slow_network: flags.AllowSlowNetwork = None,
+    template_dir: flags.TemplateDir = None,
+    keep: flags.Keep = None,
+    store: flags.Store = None,
+    as_json: flags.Json = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the manifests. Needs no cluster.")] = False,
+    detach: Annotated[bool, typer.Option("--detach", help="Print the run's id and leave it running.")] = False,
+) -> None:
+    """Run benchmarks on a cluster, or with --local on this machine.
+
+    Examples:
+      orchestrator launch --nodes 4 --gpus 8
+      orchestrator launch allreduce --local --nodes 2 --procs 2 --set allreduce.num_epochs=5
+      orchestrator launch -f examples/spec.yaml --dry-run
+    """
+    spec = flags.spec_from(
+        invocation, ["--json: a dry run prints YAML, and has no record."] if dry_run and as_json else []
+    )
+    if spec.local and (dry_run or detach):
+        raise UsageError(f"{'--dry-run' if dry_run else '--detach'} is for a cluster. Drop it, or --local.")
+    # Each command imports its own work, so that none waits for another's libraries.
+    if dry_run:
+        from orchestrator.dry_run import dry_run as render_only
+
+        print(render_only(spec, Notes()), end="")
+        return
+    from orchestrator import launching
+
+    with live_progress() as progress:
+        result = launching.launch(spec, progress, detach)
+    if not isinstance(result, launching.Detached):
+        finish_with(result, as_json)
+    Notes().say(result.advice)
+    print(json.dumps({"run_id": result.run_id}) if as_json else result.run_id)
+
+
+def doctor(
+    invocation: typer.Context,
+    benchmarks: flags.Benchmarks = None,
+    file: flags.File = None,
+    assignments: flags.Set = None,
+    nodes: flags.Nodes = None,
+    gpus: flags.Gpus = None,
+    procs: flags.Procs = None,
+    device: flags.Device = None,
+    storage: flags.Storage = None,
+    start_timeout: flags.StartTimeout = None,
+    context: flags.Context = None,
+    namespace: flags.Namespace = None,
+    kind: flags.Kind = None,
+    image: flags.Image = None,
+    ship_code: flags.ShipCode = None,
+    pip_index_url: flags.PipIndexUrl = None,
+    machine: flags.Machine = None,
+    queue: flags.Queue = None,
+    on_nodes: flags.OnNodes = None,
+    exclude_nodes: flags.ExcludeNodes = None,
+    template_dir: flags.TemplateDir = None,
+    store: flags.Store = None,
+    probe: Annotated[
+        bool,
+        typer.Option(
+            "--probe", help="Also run one pod without GPUs, to try the image, the package index, DNS and the storage."
+        ),
+    ] = False,
+) -> None:
+    """Check that a launch with these flags can work, without taking any GPU.
+
+    Examples:
+      orchestrator doctor
+      orchestrator doctor --probe --machine a3-mega --storage pvc://checkpoints
+    """
+    from orchestrator.kubernetes.doctor import examine
+    from orchestrator.kubernetes.probe import run_probe
+
+    spec = flags.spec_from(invocation)
+    is_healthy = _print_findings(examine(spec))
+    if probe and is_healthy:
+        with live_progress() as progress:
+            findings = run_probe(spec, progress)
+        is_healthy = _print_findings(findings)
+    raise typer.Exit(ExitCode.SUCCESS if is_healthy else ExitCode.FAILED)
+
+
+def _print_findings(findings: Iterable["Finding"]) -> bool:
+    verdicts = []
+    for finding in findings:
+        text = printable(finding.text).replace("\n", "\n" + " " * 23)
+        print(f"{finding.verdict:<9}{finding.topic:<14}{text}", flush=True)
+        verdicts.append(finding.verdict)
+    return "FAILED" not in verdicts

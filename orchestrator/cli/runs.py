@@ -1,0 +1,127 @@
+"""The commands about runs that exist."""
+
+import json
+import sys
+from typing import Annotated
+
+import typer
+
+from orchestrator.cli import flags
+from orchestrator.cli.terminal import Notes, finish_with, live_progress, print_record
+from orchestrator.results.listing import describe_runs, recent_runs
+from orchestrator.results.store import Store
+from workload.contract.errors import UsageError
+from workload.contract.framing import is_frame
+from workload.contract.summary import printable
+
+
+def runs(
+    store: flags.Store = None,
+    limit: Annotated[int, typer.Option(min=1, help="How many to list.")] = 20,
+    as_json: flags.Json = False,
+) -> None:
+    """List the stored runs, newest first.
+
+    Example: orchestrator runs --limit 50
+    """
+    opened = Store(store)
+    found = recent_runs(opened, limit, Notes())
+    if as_json:
+        shown = {"run_id", "status", "started_at", "finished_at", "failure"}
+        entries = [
+            record.model_dump(mode="json", include=shown) | ({} if done else {"status": None}) for record, done in found
+        ]
+        print(json.dumps(entries, indent=2))
+    elif found:
+        print(describe_runs(found))
+    else:
+        Notes().say(f"No runs are in {opened.location}. Try `orchestrator launch --local`.")
+
+
+def show(run: flags.Run = "latest", store: flags.Store = None, as_json: flags.Json = False) -> None:
+    """Print a run's results.
+
+    Example: orchestrator show latest --json
+    """
+    opened = Store(store)
+    if (record := opened.record(run_id := opened.find(run))) is None:
+        raise UsageError(f"Run {run_id} has not been collected. `orchestrator attach {run_id}` does that.")
+    print_record(record, as_json)
+
+
+def logs(
+    run: flags.Run = "latest",
+    node: Annotated[int, typer.Option(min=0, help="The node's rank.")] = 0,
+    raw: Annotated[bool, typer.Option("--raw", help="Keep the encoded result lines.")] = False,
+    store: flags.Store = None,
+    context: flags.Context = None,
+    namespace: flags.Namespace = None,
+) -> None:
+    """Print a node's log, from the store or from the cluster.
+
+    Example: orchestrator logs latest --node 2
+    """
+    from orchestrator import managing
+
+    log = managing.logs(run, node, managing.Where(context, namespace), Store(store))
+    if raw:
+        sys.stdout.buffer.write(log)
+    else:
+        sys.stdout.writelines(
+            f"{printable(line)}\n" for line in log.decode(errors="replace").splitlines() if not is_frame(line)
+        )
+
+
+def attach(
+    run: flags.Run = "latest",
+    store: flags.Store = None,
+    context: flags.Context = None,
+    namespace: flags.Namespace = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Follow a run to its end and collect it, from any machine. Ctrl-C cancels the run.
+
+    Example: orchestrator attach 20261225-0200
+    """
+    from orchestrator import launching, managing
+
+    with live_progress() as progress, launching.open_session(store, progress) as session:
+        record = managing.attach(run, managing.Where(context, namespace), session)
+    finish_with(record, as_json)
+
+
+def cancel(
+    run: flags.Run,
+    store: flags.Store = None,
+    context: flags.Context = None,
+    namespace: flags.Namespace = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Stop a run, keep the results that it has, and free its GPUs.
+
+    Example: orchestrator cancel latest
+    """
+    from orchestrator import launching, managing
+
+    with live_progress() as progress, launching.open_session(store, progress) as session:
+        record = managing.attach(run, managing.Where(context, namespace), session, cancel=True)
+    print_record(record, as_json)
+
+
+def clean(
+    unfinished_too: Annotated[bool, typer.Option("--all", help="Cancel unfinished runs too.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would be removed.")] = False,
+    store: flags.Store = None,
+    context: flags.Context = None,
+    namespace: flags.Namespace = None,
+) -> None:
+    """Collect and remove the finished runs in a namespace, and what runs have left behind. Touches nothing else.
+
+    Example: orchestrator clean --namespace benchmarks --dry-run
+    """
+    from orchestrator import launching, managing
+    from orchestrator.progress import Silent
+
+    with launching.open_session(store, Silent()) as session:
+        lines = list(managing.clean(managing.Where(context, namespace), session, unfinished_too, dry_run))
+    print("\n".join(lines) or "Nothing to remove.")

@@ -1,0 +1,86 @@
+"""Results go to stdout, and progress to stderr: one live line on a terminal, plain lines elsewhere."""
+
+import contextlib
+import os
+import sys
+import time
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, NoReturn
+
+import typer
+
+from workload.contract.errors import ExitCode
+from workload.contract.record import Record
+from workload.contract.summary import describe_failure, printable, summarize
+
+if TYPE_CHECKING:
+    from rich.status import Status
+
+_REMINDER_SECONDS = 30
+
+
+class PlainProgress:
+    def __init__(self) -> None:
+        self._began = time.monotonic()
+        self._status, self._said_at = "", 0.0
+
+    def status(self, text: str, detail: str = "") -> None:
+        if text != self._status or (detail and time.monotonic() - self._said_at > _REMINDER_SECONDS):
+            self._status = text
+            self.say(f"{text} ({detail})" if detail else text)
+
+    def say(self, text: str) -> None:
+        self._said_at = time.monotonic()
+        # A reader that has gone must not stop a run from being stored and cleaned up.
+        with contextlib.suppress(OSError):
+            print(f"[{self._said_at - self._began:6.1f}s] {printable(text)}", file=sys.stderr, flush=True)
+
+
+class LiveProgress:
+    def __init__(self, spinner: "Status") -> None:
+        self._spinner = spinner
+
+    def status(self, text: str, detail: str = "") -> None:
+        from rich.text import Text
+
+        self._spinner.update(Text.assemble(printable(text), (f"  {detail}", "dim")))
+
+    def say(self, text: str) -> None:
+        self._spinner.console.print(printable(text), markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+class Notes:
+    """For a command that is over in a moment."""
+
+    def status(self, text: str, detail: str = "") -> None:
+        pass
+
+    def say(self, text: str) -> None:
+        print(printable(text), file=sys.stderr)
+
+
+@contextlib.contextmanager
+def live_progress() -> Iterator[PlainProgress | LiveProgress]:
+    if not sys.stderr.isatty() or os.environ.get("TERM") == "dumb":
+        yield PlainProgress()
+        return
+    from rich.console import Console
+
+    with Console(stderr=True).status("") as spinner:
+        yield LiveProgress(spinner)
+
+
+def print_record(record: Record, as_json: bool) -> None:
+    if as_json:
+        sys.stdout.write(record.as_json())
+    else:
+        print(summarize(record))
+
+
+def finish_with(record: Record, as_json: bool) -> NoReturn:
+    if not as_json:
+        print(file=sys.stderr)
+    elif record.failure:
+        print(describe_failure(record.failure), file=sys.stderr)
+    print_record(record, as_json)
+    raise typer.Exit(ExitCode.of(record.status))

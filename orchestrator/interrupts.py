@@ -1,0 +1,40 @@
+"""Ctrl-C and SIGTERM may end a wait, and never cut short storing or cleaning up."""
+
+import contextlib
+import signal
+import threading
+from collections.abc import Iterator
+from typing import Any, Self
+
+
+class Interrupts:
+    def __init__(self) -> None:
+        self._requested = False
+        self._is_waiting = False
+        self._previous: dict[signal.Signals, Any] = {}
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():
+            self._previous = {number: signal.signal(number, self._note) for number in (signal.SIGINT, signal.SIGTERM)}
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._previous.items():
+            signal.signal(number, handler)
+
+    @contextlib.contextmanager
+    def allowed(self) -> Iterator[None]:
+        """Raises KeyboardInterrupt inside, also for a signal that came before."""
+        self._is_waiting = True
+        try:
+            if self._requested:
+                raise KeyboardInterrupt
+            yield
+        finally:
+            self._is_waiting = False
+
+    def _note(self, *_: object) -> None:
+        self._requested = True
+        if self._is_waiting:
+            self._is_waiting = False
+            raise KeyboardInterrupt

@@ -1,0 +1,300 @@
+"""Why a run cannot go on, from the cluster's objects alone. One rule a cause; the first that speaks is right.
+
+A failure spreads: a Job deletes its other pods, and their ranks lose their peers. So causes come before effects here.
+"""
+
+import re
+from collections.abc import Callable
+
+from orchestrator.kubernetes import names
+from orchestrator.kubernetes.refusals import refusal
+from orchestrator.kubernetes.scheduling import autoscaler_refusal, reason_to_wait, unschedulable
+from orchestrator.kubernetes.view import Pod, View
+from orchestrator.outcome import CANCELLED
+from workload.contract.explanations import explained
+from workload.contract.framing import telling_lines
+from workload.contract.handover import DISRUPTION_REASONS, read_termination_message
+from workload.contract.record import Failure
+
+Rule = Callable[[View], Failure | None]
+_RULES: list[Rule] = []
+# A JobSet with restarts left starts again after these.
+DISRUPTIONS = ("Evicted", "Preempted", "PodDeleted", *DISRUPTION_REASONS)
+_RUN_AGAIN = "Run again. With a JobSet, --max-restarts does that by itself."
+# On a node that has just joined, drivers and networks take a while to appear.
+_NEW_NODE_SECONDS = 60
+_LASTING_MOUNT_FAULT = re.compile(
+    r'(secret|configmap) "[^"]+" not found|hostPath type check|Multi-Attach'
+    r"|Unauthenticated|PermissionDenied|NotFound|InvalidArgument"
+)
+_BUILD_AN_IMAGE = (
+    "Name a mirror with --pip-index-url, or use an image that needs none. In the project's folder:\n"
+    "  docker build -t REGISTRY/gpubench .\n  docker push REGISTRY/gpubench\n"
+    "  orchestrator launch --image REGISTRY/gpubench ..."
+)
+
+
+def diagnose(view: View) -> Failure | None:
+    return next(filter(None, (rule(view) for rule in _RULES)), None)
+
+
+def _rule(rule: Rule) -> Rule:
+    _RULES.append(rule)
+    return rule
+
+
+def _of(pod: Pod, reason: str, message: str, advice: str | None, log: list[str] | None = None) -> Failure:
+    return Failure(reason=reason, message=message, advice=advice, log=log or [], node_rank=pod.index, node=pod.node)
+
+
+def _failed_pods(view: View) -> list[Pod]:
+    return sorted((pod for pod in view.pods if pod.workload.exit_code), key=lambda pod: pod.workload.ended or 0)
+
+
+@_rule
+def _deleted(view: View) -> Failure | None:
+    if view.top.is_deleted and not view.top.has_finished:
+        return CANCELLED.model_copy(update={"message": f"{view.top.name} was deleted from the cluster while it ran."})
+    return None
+
+
+@_rule
+def _out_of_time(view: View) -> Failure | None:
+    ended = view.top.condition("FailureTarget", "Failed")
+    if "DeadlineExceeded" in (ended and ended.reason, *(event.reason for event in view.events)):
+        message = "Kubernetes ended the run at its deadline, which is --start-timeout plus --timeout."
+        return Failure(
+            reason="Timeout", message=message, advice="Raise them, or stay attached to see what takes the time."
+        )
+    return None
+
+
+@_rule
+def _disrupted(view: View) -> Failure | None:
+    for pod in view.pods:
+        disruption = pod.conditions.get("DisruptionTarget")
+        why = pod.message or (disruption.message if disruption else "")
+        if pod.reason == "Evicted" and re.search(r"[Ee]phemeral|EmptyDir", why):
+            return _of(
+                pod, "ScratchDiskFull", why, "Raise cluster.ephemeral_storage, or measure a volume with --storage."
+            )
+        if pod.reason == "Evicted" or (disruption and disruption.holds):
+            cause = disruption.reason if disruption else pod.reason
+            if cause in ("DeletionByTaintManager", "DeletionByPodGC"):
+                return _of(pod, "NodeLost", f"The pod's node is gone or tainted: {why}", _RUN_AGAIN)
+            was_preempted = cause == "PreemptionByScheduler" or "shutdown" in why
+            reason = "Preempted" if was_preempted else "Evicted"
+            return _of(pod, reason, f"The pod was {reason.lower()}: {why}", _RUN_AGAIN)
+    return None
+
+
+@_rule
+def _out_of_memory(view: View) -> Failure | None:
+    for pod in view.pods:
+        for container in (pod.workload, *pod.others):
+            # The runtime says so also where only a rank was killed, and then the workload knows more.
+            if (
+                container.reason == "OOMKilled"
+                and container.exit_code
+                and not read_termination_message(container.message)
+            ):
+                own = {each["name"]: each for each in view.top.pod_spec["containers"]}.get(container.name, {})
+                limit = own.get("resources", {}).get("limits", {}).get("memory")
+                message = (
+                    f"The container {container.name} was killed at its memory limit{f' of {limit}' if limit else ''}."
+                )
+                advice = "Raise cluster.memory, or lower the benchmark's size."
+                return _of(pod, "OOMKilled", message, advice, telling_lines(container.message.encode()))
+    return None
+
+
+@_rule
+def _node_not_ready(view: View) -> Failure | None:
+    for pod in view.pods:
+        ready, containers_ready = pod.conditions.get("Ready"), pod.conditions.get("ContainersReady")
+        # Only the node controller makes these two disagree.
+        if ready and containers_ready and containers_ready.holds and not ready.holds and not pod.has_ended:
+            return _of(pod, "NodeLost", "The node stopped answering, and Kubernetes marked it NotReady.", _RUN_AGAIN)
+    return None
+
+
+@_rule
+def _rejected_by_node(view: View) -> Failure | None:
+    for pod in view.pods:
+        if pod.phase == "Failed" and pod.reason and pod.workload.exit_code is None:
+            advice = "Check the node's GPU device plugin, or leave the node out with --exclude-nodes."
+            return _of(pod, "PodRejected", f"The node refused the pod ({pod.reason}): {pod.message}", advice)
+    return None
+
+
+@_rule
+def _said_by_workload(view: View) -> Failure | None:
+    for pod in _failed_pods(view):
+        if (own := read_termination_message(pod.workload.message)) and own.reason not in DISRUPTION_REASONS:
+            if own.node_rank is None and own.benchmark is None:
+                own = own.model_copy(update={"node_rank": pod.index, "node": pod.node})
+            if own.reason.startswith("Package") and own.advice is None:
+                own.advice = _BUILD_AN_IMAGE
+            if own.reason == "ImageUnsuitable":
+                own.advice = "Name an image that has Python 3.11 or newer and torch, or leave --image out."
+            if own.reason == "InvalidInput":
+                own.advice = (
+                    "The image's workload is another version than the launcher. Rebuild it, or pass --ship-code."
+                )
+            return own
+    return None
+
+
+@_rule
+def _crashed(view: View) -> Failure | None:
+    for pod in _failed_pods(view):
+        container = pod.workload
+        if pod.deleted is not None or read_termination_message(container.message):
+            continue
+        log = telling_lines(container.message.encode())
+        if "No module named workload" in container.message:
+            return _of(
+                pod, "ImageUnsuitable", "The image has no workload.", "Pass --ship-code to add it at start.", log
+            )
+        if container.reason in ("StartError", "ContainerCannotRun") or "exec format error" in container.message:
+            advice = "The image needs `python` on its PATH, and must be built for the node's architecture."
+            return _of(pod, "ImageUnsuitable", "The container could not start.", advice, log)
+        message = f"The container exited with code {container.exit_code} and gave no cause."
+        return explained(
+            _of(pod, "ContainerFailed", message, f"See `orchestrator logs latest --node {pod.index}`.", log)
+        )
+    return None
+
+
+@_rule
+def _image_not_pulled(view: View) -> Failure | None:
+    for pod in view.pods:
+        for container in (*pod.others, pod.workload):
+            if container.reason in ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull"):
+                # Many nodes pulling at once get throttled, and the kubelet tries again.
+                if re.search(r"QPS exceeded|[Tt]oo ?[Mm]any ?[Rr]equests|Service Unavailable", container.message):
+                    continue
+                advice = (
+                    "Check the name and tag, that the nodes can reach the registry, and cluster.image_pull_secrets."
+                )
+                return _of(
+                    pod,
+                    "ImagePullFailed",
+                    f"The image {container.image} cannot be pulled.",
+                    advice,
+                    [container.message],
+                )
+    return None
+
+
+@_rule
+def _container_not_made(view: View) -> Failure | None:
+    for pod in view.pods:
+        for container in (*pod.others, pod.workload):
+            if container.reason.startswith("CreateContainer") and "timed out" not in container.message:
+                if "ecret" in container.message:
+                    advice = "Create it in this namespace, or correct cluster.secret_env."
+                    return _of(pod, "SecretMissing", f"The pod cannot start: {container.message}.", advice)
+                return _of(
+                    pod, "ContainerFailed", f"The pod cannot start: {container.message}", "Check cluster.pod_patch."
+                )
+    return None
+
+
+@_rule
+def _sidecar_failed(view: View) -> Failure | None:
+    for pod in view.pods:
+        for container in pod.others:
+            if (
+                pod.deleted is None
+                and pod.workload.state != "terminated"
+                and (container.restarts or container.exit_code)
+            ):
+                advice = (
+                    f"See `kubectl logs {pod.name} -c {container.name}`. "
+                    "A network daemon's version must suit the node's plugin: set cluster.sidecar_tag."
+                )
+                return _of(
+                    pod,
+                    "SidecarFailed",
+                    f"The container {container.name} failed.",
+                    advice,
+                    telling_lines(container.message.encode()),
+                )
+    return None
+
+
+@_rule
+def _volume_not_mounted(view: View) -> Failure | None:
+    for pod, event in view.pod_events("FailedMount", "FailedAttachVolume"):
+        # The run's own ConfigMap is made a moment after its Job.
+        is_lasting = _LASTING_MOUNT_FAULT.search(event.message) and f'configmap "{view.top.name}"' not in event.message
+        is_stuck = event.last - event.first > _NEW_NODE_SECONDS
+        if not pod.has_started and (is_lasting or is_stuck):
+            advice = (
+                "Create what is missing in this namespace. A claim must be ReadWriteMany to serve several nodes. "
+                "gcsfuse:// needs the GCS FUSE driver, Workload Identity and roles/storage.objectUser."
+            )
+            return _of(pod, "SecretMissing" if 'secret "' in event.message else "VolumeMissing", event.message, advice)
+    return None
+
+
+@_rule
+def _network_not_made(view: View) -> Failure | None:
+    for pod, event in view.pod_events("FailedCreatePodSandBox"):
+        has_network = (ready := pod.conditions.get("PodReadyToStartContainers")) and ready.holds
+        if not has_network and not pod.has_started and view.now - event.first > _NEW_NODE_SECONDS:
+            return _of(pod, "PodNetworkFailed", event.message, "Check cluster.networks against `kubectl get networks`.")
+    return None
+
+
+@_rule
+def _not_created(view: View) -> Failure | None:
+    for event in view.events if len(view.pods) < view.top.nodes and not view.top.is_suspended else ():
+        is_passing = re.search(r"Operation cannot be fulfilled|already exists|status unknown for quota", event.message)
+        if event.reason in ("FailedCreate", "JobCreationFailed", "HeadlessServiceCreationFailed") and not is_passing:
+            return refusal(event.message)
+    return None
+
+
+@_rule
+def _no_node_fits(view: View) -> Failure | None:
+    if not (pods := unschedulable(view)):
+        return None
+    said = pods[0].conditions["PodScheduled"].message.partition(" preemption:")[0]
+    if claim := re.search(r'persistentvolumeclaim "[^"]+" not found', said):
+        return _of(
+            pods[0], "VolumeMissing", f"The {claim[0]}.", "Create the claim in this namespace, or correct its name."
+        )
+    if reason_to_wait(view) or view.capacity is None:
+        return None
+    advice = (
+        "No queue or autoscaler is at work on this. Ask for fewer nodes or GPUs, wait in a queue with --queue, "
+        "or set cluster.tolerations, node_selector, cpu or memory."
+    )
+    message = f"{len(pods)} of {view.top.nodes} pods found no node. {view.capacity.description}"
+    return _of(pods[0], "Unschedulable", message, advice, [f"scheduler: {said}", *autoscaler_refusal(view)])
+
+
+@_rule
+def _seen_from_afar(view: View) -> Failure | None:
+    """The pod at fault is gone, and only the Job's condition, a peer or the order of deletions tells of it."""
+    ended = view.top.condition("FailureTarget", "Failed")
+    texts = [
+        *([ended.message] if ended else []),
+        *(each.message for each in view.events if each.reason == "PodFailurePolicy"),
+    ]
+    job = re.escape(names.job_name(view.top.run_id, view.top.kind))
+    if named := re.search(rf"{job}-(\d+)-\w+ has condition DisruptionTarget", " ".join(texts)):
+        return Failure(
+            reason="Evicted", message="The pod was evicted or preempted.", node_rank=int(named[1]), advice=_RUN_AGAIN
+        )
+    told = (read_termination_message(pod.workload.message) for pod in _failed_pods(view))
+    lost = next((each for each in told if each and each.reason == "NodeLost"), None)
+    deleted = [pod for pod in view.pods if pod.deleted and (lost is None or pod.index == lost.node_rank)]
+    if first := min(deleted, key=lambda pod: pod.deleted or 0, default=None):
+        return _of(first, "PodDeleted", f"Someone or something deleted the pod {first.name}.", _RUN_AGAIN)
+    if lost or ended is None:
+        return lost
+    advice = f"Its pods are gone. See `kubectl describe {view.top.kind} {view.top.name}`."
+    return Failure(reason="JobFailed", message=f"{ended.reason}: {ended.message}", advice=advice)

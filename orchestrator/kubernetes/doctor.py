@@ -1,0 +1,115 @@
+"""`orchestrator doctor`: every check that a launch makes, shown one by one, and what the cluster has free."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from orchestrator.kubernetes import names, preflight
+from orchestrator.kubernetes.api import Api
+from orchestrator.kubernetes.plan import Plan, make_plan
+from orchestrator.kubernetes.survey import Survey
+from orchestrator.kubernetes.waiting import gpu_use
+from orchestrator.results.store import Store
+from orchestrator.spec import LaunchSpec
+from workload.contract.errors import UsageError
+from workload.contract.record import Failure, RunError
+from workload.contract.record_files import StoreError
+from workload.contract.units import counted
+
+
+@dataclass(frozen=True)
+class Finding:
+    topic: str
+    verdict: Literal["ok", "warning", "FAILED"]
+    text: str
+
+    @classmethod
+    def of(cls, topic: str, failure: Failure) -> "Finding":
+        lines = [f"{failure.reason}: {failure.message}", *failure.log, *filter(None, [failure.advice])]
+        return cls(topic, "FAILED", "\n".join(lines))
+
+
+def examine(spec: LaunchSpec) -> Iterator[Finding]:
+    try:
+        api = Api(spec.cluster.context, spec.cluster.namespace)
+        survey = preflight.survey_cluster(api)
+    except RunError as error:
+        yield Finding.of("cluster", error.failure)
+        return
+    yield Finding("cluster", "ok", f"Kubernetes {survey.version}, context {api.context}, namespace {api.namespace}")
+    jobset, kueue = survey.groups.get(names.JOBSET_GROUP), survey.groups.get(names.KUEUE_GROUP)
+    yield Finding("JobSet", "ok", f"installed ({jobset})" if jobset else "not installed, so runs are Indexed Jobs")
+    yield Finding("Kueue", "ok", f"installed ({kueue})" if kueue else "not installed, so --queue is not available")
+    yield from _gpus(api, survey)
+    yield _checked("store", lambda: _check_store(spec))
+    spec = with_gpus_assumed(spec, survey)
+    try:
+        plan = make_plan(spec, survey)
+    except UsageError as error:
+        yield Finding("machine", "FAILED", str(error))
+        return
+    machine = plan.placing.machine
+    yield Finding("machine", "ok", f"{machine.name}: {machine.description}")
+    if shortage := preflight.shortage(plan, survey):
+        yield Finding("nodes", "warning", f"{shortage} A launch will wait only if an autoscaler adds the rest.")
+    yield _checked("permissions", lambda: preflight.check_permissions(api, plan), "all that a launch needs")
+    if spec.cluster.queue:
+        yield _checked(
+            "queue", lambda: preflight.check_queue(plan, survey), f"runs are labelled for {spec.cluster.queue}"
+        )
+    if plan.networks:
+        yield _checked("networks", lambda: preflight.check_networks(api, plan, survey), ", ".join(plan.networks))
+    yield _checked("dry run", lambda: _admit(api, spec, survey, plan))
+
+
+def with_gpus_assumed(spec: LaunchSpec, survey: Survey) -> LaunchSpec:
+    """Asked about nothing in particular, `doctor` checks a run on the cluster's GPUs."""
+    has_gpus = any(node.gpus for node in survey.nodes or ())
+    return spec.model_copy(update={"device": "cuda"}) if has_gpus and spec.gpus is None and not spec.wants_cpu else spec
+
+
+def _checked(topic: str, check: Callable[[], str | None], good: str = "") -> Finding:
+    try:
+        return Finding(topic, "ok", check() or good)
+    except RunError as error:
+        return Finding.of(topic, error.failure)
+    except StoreError as error:
+        return Finding(topic, "FAILED", str(error))
+
+
+def _check_store(spec: LaunchSpec) -> str:
+    (store := Store(spec.store)).check_writable()
+    return f"{store.location} can be written"
+
+
+def _admit(api: Api, spec: LaunchSpec, survey: Survey, plan: Plan) -> str:
+    plan = preflight.admitted_plan(api, spec, survey, plan)
+    asked = ", ".join(
+        f"{name} {amount}" for name, amount in (plan.resources["limits"] | plan.resources["requests"]).items()
+    )
+    return f"the server accepts the {'JobSet' if plan.kind == 'jobset' else 'Job'} and its pod ({asked})"
+
+
+def _gpus(api: Api, survey: Survey) -> Iterator[Finding]:
+    if survey.nodes is None:
+        yield Finding("GPUs", "warning", "nodes may not be listed, so a launch needs --machine")
+        return
+    by_type = defaultdict(list)
+    for node in survey.nodes:
+        if node.gpu_type:
+            by_type[node.gpu_type].append(node)
+    if not by_type:
+        yield Finding(
+            "GPUs",
+            "warning",
+            f"none on the cluster's {counted(len(survey.nodes), 'node')}; a pool at zero needs --machine",
+        )
+    use = gpu_use(api)
+    for gpu_type, nodes in sorted(by_type.items()):
+        usable = [node for node in nodes if node.is_ready and not node.is_cordoned]
+        free = sum(max(0, node.gpus - use.held[node.name] - use.being_freed[node.name]) for node in usable)
+        text = f"{gpu_type}: {free} of {sum(node.gpus for node in nodes)} free on {counted(len(nodes), 'node')}"
+        text += f", {len(nodes) - len(usable)} of them not ready or cordoned" if usable != nodes else ""
+        text += "" if use.is_complete else ", counting only this namespace's pods"
+        yield Finding("GPUs", "ok" if usable == nodes and free else "warning", text)

@@ -1,0 +1,43 @@
+"""The volumes behind pvc:// and gcsfuse:// locations."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from orchestrator.kubernetes.settings import ClusterSettings
+from workload.contract.locations import Location
+
+
+@dataclass(frozen=True)
+class Mount:
+    name: str
+    source: dict[str, Any]
+    inner_path: str
+
+    @property
+    def mount_path(self) -> str:
+        return f"/mnt/{self.name}"
+
+    @property
+    def folder(self) -> str:
+        """The location as a pod sees it."""
+        return f"{self.mount_path}/{self.inner_path}".rstrip("/")
+
+
+def mount_for(name: str, location: str | None, settings: ClusterSettings, user: int) -> Mount | None:
+    if location is None or not (place := Location.parse(location)).needs_mount:
+        return None
+    if place.scheme == "pvc":
+        return Mount(name, {"persistentVolumeClaim": {"claimName": place.container}}, place.path)
+    options = ["implicit-dirs", f"uid={user}", f"gid={user}", settings.gcsfuse_options]
+    attributes = {"bucketName": place.container, "mountOptions": ",".join(filter(None, options))}
+    if settings.host_network:
+        attributes["hostNetworkPodKSA"] = "true"
+    return Mount(name, {"csi": {"driver": "gcsfuse.csi.storage.gke.io", "volumeAttributes": attributes}}, place.path)
+
+
+def gcsfuse_annotations(mounts: list[Mount]) -> dict[str, str]:
+    if not any("csi" in mount.source for mount in mounts):
+        return {}
+    # The sidecar's default limits would be what the benchmark measures. Zero lifts them.
+    limits = {f"gke-gcsfuse/{resource}-limit": "0" for resource in ("cpu", "memory", "ephemeral-storage")}
+    return {"gke-gcsfuse/volumes": "true", **limits}

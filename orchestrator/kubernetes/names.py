@@ -1,0 +1,53 @@
+"""The names and labels of all that a run puts on a cluster, and where the API keeps each kind."""
+
+from typing import Literal
+
+Kind = Literal["jobset", "job"]
+
+MANAGED_BY = {"app.kubernetes.io/managed-by": "gpubench"}
+RUN_LABEL = "gpubench/run"
+HANDOVER_ANNOTATION = "gpubench/launch"
+CONTAINER = "workload"
+REPLICATED_JOB = "w"
+GPU = "nvidia.com/gpu"
+ACCELERATOR_LABEL = "cloud.google.com/gke-accelerator"
+INDEX_ANNOTATION = "batch.kubernetes.io/job-completion-index"
+ATTEMPT_LABEL = "jobset.sigs.k8s.io/restart-attempt"
+JOBSET_GROUP = "jobset.x-k8s.io"
+KUEUE_GROUP = "kueue.x-k8s.io"
+
+_COLLECTIONS = {
+    "JobSet": (f"/apis/{JOBSET_GROUP}/v1alpha2", "jobsets"),
+    "Job": ("/apis/batch/v1", "jobs"),
+    "Pod": ("/api/v1", "pods"),
+    "Event": ("/api/v1", "events"),
+    "Service": ("/api/v1", "services"),
+    "ConfigMap": ("/api/v1", "configmaps"),
+}
+
+
+def collection(kind: str, namespace: str) -> str:
+    prefix, plural = _COLLECTIONS[kind]
+    return f"{prefix}/namespaces/{namespace}/{plural}"
+
+
+def object_name(run_id: str) -> str:
+    return f"bench-{run_id}"
+
+
+def job_name(run_id: str, kind: Kind) -> str:
+    return object_name(run_id) + (f"-{REPLICATED_JOB}-0" if kind == "jobset" else "")
+
+
+def coordinator_host(run_id: str, kind: Kind) -> str:
+    return f"{job_name(run_id, kind)}-0.{object_name(run_id)}"
+
+
+def run_labels(run_id: str) -> dict[str, str]:
+    return MANAGED_BY | {RUN_LABEL: run_id}
+
+
+def selector(run_id: str | None = None) -> str:
+    """Selects one run's objects, or those of all runs."""
+    labels = run_labels(run_id) if run_id else MANAGED_BY
+    return ",".join([*(f"{key}={value}" for key, value in labels.items()), *([] if run_id else [RUN_LABEL])])

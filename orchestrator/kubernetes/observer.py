@@ -1,0 +1,146 @@
+"""Keeps a run's objects in view through three watches, however many nodes it has."""
+
+import json
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, Generic, TypeVar
+
+from orchestrator.kubernetes import names
+from orchestrator.kubernetes.api import Api, ApiError, Json
+from orchestrator.kubernetes.view import Event, Pod, Top, View
+from workload.contract.errors import UsageError
+from workload.contract.record import RunError
+
+Item = TypeVar("Item")
+# A watch is renewed this often, so a connection that has died silently is noticed soon after.
+_WATCH_SECONDS = 20
+_RETRY_SECONDS = 0.5
+# A server that has just restarted refuses everyone until it has read its roles.
+_REFUSED_SECONDS = 8
+_UNREACHABLE_SECONDS = 600
+
+
+class Watch(Generic[Item]):
+    """A list that a thread keeps current. `read` gives None for an object of no interest."""
+
+    def __init__(
+        self,
+        api: Api,
+        path: str,
+        read: Callable[[Json], Item | None],
+        on_deletion: Callable[[Item], Item],
+        changed: threading.Event,
+        **query: Any,
+    ) -> None:
+        self._api, self._path, self._query = api, path, query
+        self._read, self._on_deletion, self._changed = read, on_deletion, changed
+        self._items: dict[str, Item] = {}
+        self._version: str | None = None
+        self._stopped = threading.Event()
+        self.has_listed = threading.Event()
+        # What is going wrong, and since when.
+        self.trouble: tuple[RunError, float] | None = None
+        threading.Thread(target=self._keep_current, daemon=True).start()
+
+    @property
+    def items(self) -> list[Item]:
+        return list(self._items.copy().values())
+
+    def stop(self) -> None:
+        self._stopped.set()
+
+    def _keep_current(self) -> None:
+        while not self._stopped.is_set():
+            try:
+                if self._version is None:
+                    self._list()
+                self._watch()
+            except (RunError, UsageError) as error:
+                fault = error if isinstance(error, RunError) else RunError("Unauthorized", str(error))
+                self.trouble = fault, self.trouble[1] if self.trouble else time.monotonic()
+                self._version = None
+                self._stopped.wait(_RETRY_SECONDS)
+
+    def _list(self) -> None:
+        gone = set(self._items)
+        for page in self._api.pages(self._path, **self._query):
+            for data in page["items"] or ():
+                self._put(data)
+                gone.discard(data["metadata"]["uid"])
+            self._version = page["metadata"]["resourceVersion"]
+        for uid in gone:
+            self._items[uid] = self._on_deletion(self._items[uid])
+        self.has_listed.set()
+        self._changed.set()
+
+    def _watch(self) -> None:
+        query = {"watch": "true", "allowWatchBookmarks": "true", "resourceVersion": self._version, **self._query}
+        began = time.monotonic()
+        self.trouble = self.trouble if self.trouble and self.trouble[0].failure.reason == "Forbidden" else None
+        for line in self._api.lines(self._path, _WATCH_SECONDS + 5, timeoutSeconds=_WATCH_SECONDS, **query):
+            try:
+                change = json.loads(line)
+            except ValueError:
+                raise ApiError(0, "A watch was cut in the middle of an object.") from None
+            self.trouble = None
+            if self._stopped.is_set() or change["type"] == "ERROR":
+                # The version has expired.
+                self._version = None
+                break
+            self._version = change["object"]["metadata"]["resourceVersion"]
+            if change["type"] != "BOOKMARK":
+                self._put(change["object"], is_deleted=change["type"] == "DELETED")
+        self.trouble = None
+        self._stopped.wait(max(0, began + _RETRY_SECONDS - time.monotonic()))
+
+    def _put(self, data: Json, is_deleted: bool = False) -> None:
+        if (item := self._read(data)) is not None:
+            self._items[data["metadata"]["uid"]] = self._on_deletion(item) if is_deleted else item
+            self._changed.set()
+
+
+class Observer:
+    def __init__(self, api: Api, top: Top) -> None:
+        self._api, self._top, self.changed = api, top, threading.Event()
+        pods, events = (names.collection(kind, api.namespace) for kind in ("Pod", "Event"))
+        self._tops = Watch(
+            api, top.collection, Top, _deleted_top, self.changed, fieldSelector=f"metadata.name={top.name}"
+        )
+        self._pods = Watch(api, pods, Pod.of, self._deleted_pod, self.changed, labelSelector=names.selector(top.run_id))
+        # Events have no labels. Those left out here come once for every pod, and say nothing new.
+        routine = ",".join(
+            f"reason!={each}" for each in ("Scheduled", "Pulled", "Created", "Started", "SuccessfulCreate")
+        )
+        self._events = Watch(api, events, self._own_event, lambda event: event, self.changed, fieldSelector=routine)
+        self._watches: list[Watch[Any]] = [self._tops, self._pods, self._events]
+
+    @property
+    def is_in_touch(self) -> bool:
+        return all(watch.has_listed.is_set() and watch.trouble is None for watch in (self._tops, self._pods))
+
+    def view(self) -> View:
+        """Raises RunError once the cluster has been out of sight for too long."""
+        for watch in self._watches:
+            if trouble := watch.trouble:
+                patience = _REFUSED_SECONDS if trouble[0].failure.reason == "Forbidden" else _UNREACHABLE_SECONDS
+                if time.monotonic() - trouble[1] > patience:
+                    raise trouble[0]
+        if self._tops.has_listed.is_set():
+            self._top = next(iter(self._tops.items), None) or _deleted_top(self._top)
+        return View(self._api.now(), self._top, self._pods.items, self._events.items)
+
+    def stop(self) -> None:
+        for watch in self._watches:
+            watch.stop()
+
+    def _own_event(self, data: Json) -> Event | None:
+        return Event.of(data) if data["involvedObject"].get("name", "").startswith(self._top.name) else None
+
+    def _deleted_pod(self, pod: Pod) -> Pod:
+        return replace(pod, deleted=pod.deleted or self._api.now(), is_gone=True)
+
+
+def _deleted_top(top: Top) -> Top:
+    return Top(top.data | {"metadata": {"deletionTimestamp": None} | top.data["metadata"]})

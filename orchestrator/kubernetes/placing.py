@@ -1,0 +1,121 @@
+"""Chooses a run's machine profile and its nodes."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from orchestrator.kubernetes.machines import GENERIC, Machine, load_machine, machine_files, machine_for
+from orchestrator.kubernetes.names import ACCELERATOR_LABEL, GPU
+from orchestrator.kubernetes.nodes import Node, Wishes, some_names
+from orchestrator.kubernetes.survey import Survey
+from orchestrator.spec import LaunchSpec
+from workload.contract.errors import UsageError, nearest
+
+_CAPACITY_LABELS = {
+    "on-demand": {},
+    "spot": {"cloud.google.com/gke-spot": "true"},
+    "flex-start": {"cloud.google.com/gke-flex-start": "true"},
+    "flex-start-queued": {"cloud.google.com/gke-flex-start": "true"},
+}
+_CAPACITY_TAINTS = {"spot": "cloud.google.com/gke-spot", "flex-start-queued": "cloud.google.com/gke-queued"}
+# Cluster Toolkit puts the second on its GPU pools.
+_GPU_TAINTS = (GPU, "user-workload")
+
+
+@dataclass(frozen=True)
+class Placing:
+    # With nodes and gpus settled.
+    spec: LaunchSpec
+    machine: Machine
+    wishes: Wishes
+    # The nodes that fit now; None if they could not be listed.
+    fitting: list[Node] | None
+    notices: list[str]
+
+
+def place(spec: LaunchSpec, survey: Survey) -> Placing:
+    settings, notices = spec.cluster, []
+    _check_node_names(spec, survey)
+    chosen = [node for node in survey.nodes or () if _wishes(spec, None, 0).why_not_chosen(node) is None]
+    open_count = spec.gpus is None and spec.procs is None
+    takes_gpus = bool(spec.gpus) or (open_count and bool(settings.machine or spec.device == "cuda"))
+    takes_gpus |= open_count and spec.all_nodes and any(node.gpus for node in chosen)
+    if settings.machine:
+        machine = load_machine(settings.machine, settings)
+    else:
+        machine = (
+            _machine_of(chosen, spec, survey) if takes_gpus and survey.was_asked else load_machine(GENERIC, settings)
+        )
+    gpus = spec.gpus or 0
+    if takes_gpus and not gpus:
+        counts = [node.gpus for node in chosen if node.gpus and node.accelerator == machine.accelerator]
+        if not (gpus := machine.gpus or max(counts, default=0)):
+            raise UsageError("--gpus is needed, as the number of GPUs on a node cannot be told here.")
+    elif open_count and spec.device is None:
+        notices.append("No --gpus was given, so this ran on CPUs.")
+    wishes = _wishes(spec, machine, gpus)
+    fitting = None if survey.nodes is None else [node for node in survey.nodes if wishes.obstacle(node) is None]
+    nodes = spec.nodes if "nodes" in spec.model_fields_set else len(settings.on_nodes) or 1
+    if spec.all_nodes:
+        if not fitting:
+            why = (
+                "none fits"
+                if fitting == []
+                else "they cannot be listed"
+                if survey.was_asked
+                else "a dry run asks no cluster"
+            )
+            raise UsageError(f"--nodes all: {why}. Give a number; `orchestrator doctor` shows the nodes.")
+        nodes = len(fitting)
+        unfit = [node for node in chosen if node.gpu_type and wishes.obstacle(node) and not wishes.why_not_chosen(node)]
+        if unfit:
+            notices.append(f"Left out of all nodes: {some_names(f'{n.name} ({wishes.obstacle(n)})' for n in unfit)}.")
+    if settings.on_nodes and nodes > len(set(settings.on_nodes) - set(settings.exclude_nodes)):
+        raise UsageError(f"--on-nodes leaves fewer than the {nodes} nodes asked for, and each pod needs its own.")
+    counted = {"gpus": gpus} if gpus else {"procs": spec.procs or 1}
+    return Placing(spec.model_copy(update={"nodes": nodes, **counted}), machine, wishes, fitting, notices)
+
+
+def _wishes(spec: LaunchSpec, machine: Machine | None, gpus: int) -> Wishes:
+    settings = spec.cluster
+    selector = dict(machine.node_selector) if machine else {}
+    if machine and machine.accelerator:
+        selector[ACCELERATOR_LABEL] = machine.accelerator
+    if settings.reservation:
+        selector["cloud.google.com/reservation-name"] = settings.reservation
+    keys = [
+        *(_GPU_TAINTS if gpus or settings.machine else ()),
+        *filter(None, [_CAPACITY_TAINTS.get(settings.capacity)]),
+    ]
+    tolerations: list[dict[str, Any]] = [{"key": key, "operator": "Exists", "effect": "NoSchedule"} for key in keys]
+    return Wishes(
+        gpus=gpus,
+        selector=selector | _CAPACITY_LABELS[settings.capacity] | settings.node_selector,
+        tolerations=tolerations + settings.tolerations,
+        only=settings.on_nodes,
+        excluded=settings.exclude_nodes,
+    )
+
+
+def _machine_of(chosen: list[Node], spec: LaunchSpec, survey: Survey) -> Machine:
+    if accelerator := spec.cluster.node_selector.get(ACCELERATOR_LABEL):
+        return machine_for(accelerator, spec.cluster)
+    # A selector that matches no node yet may be for a pool at zero, or a mistake that scheduling will name.
+    candidates = [node for node in chosen if node.gpu_type] or [node for node in survey.nodes or () if node.gpu_type]
+    kinds = {node.gpu_type or "" for node in candidates}
+    if len(kinds) == 1:
+        return machine_for(candidates[0].accelerator, spec.cluster)
+    why = f"it has several kinds of GPU node ({', '.join(sorted(kinds))})" if kinds else "it has no GPU nodes now"
+    if survey.nodes is None:
+        why = "its nodes may not be listed"
+    raise UsageError(
+        f"The machine type cannot be told from the cluster: {why}. "
+        f"Pass --machine with one of: {', '.join(machine_files(spec.cluster))}."
+    )
+
+
+def _check_node_names(spec: LaunchSpec, survey: Survey) -> None:
+    known = {node.name for node in survey.nodes or ()}
+    if known and (unknown := [name for name in spec.cluster.on_nodes if name not in known]):
+        raise UsageError(
+            *(f"--on-nodes: there is no node {name}. {nearest(name, sorted(known)[:200])}" for name in unknown)
+        )

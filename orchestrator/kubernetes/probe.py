@@ -1,0 +1,70 @@
+"""`doctor --probe`: one pod without GPUs goes through all that a run's pods do before they measure."""
+
+from dataclasses import replace
+
+from orchestrator.interrupts import Interrupts
+from orchestrator.kubernetes import objects, preflight
+from orchestrator.kubernetes.api import Api
+from orchestrator.kubernetes.doctor import Finding, with_gpus_assumed
+from orchestrator.kubernetes.follow import Follower
+from orchestrator.kubernetes.plan import Plan, make_plan
+from orchestrator.kubernetes.render import render
+from orchestrator.kubernetes.survey import Survey
+from orchestrator.progress import Progress
+from orchestrator.spec import LaunchSpec
+from workload.contract.benchmarks.tensor_io import TensorIoOptions
+from workload.contract.record import Record, RunError
+
+_TOPICS = {"Image": "image", "Package": "packages", "Dns": "DNS", "Storage": "storage", "Volume": "storage"}
+
+
+def run_probe(spec: LaunchSpec, progress: Progress) -> list[Finding]:
+    with Interrupts() as interrupts:
+        api = Api(spec.cluster.context, spec.cluster.namespace)
+        plan = _probe_plan(spec, preflight.survey_cluster(api), api)
+        try:
+            record = Follower(api, objects.submit(api, render(plan)), progress).follow(interrupts).record
+        except RunError as error:
+            return [Finding.of("probe", error.failure)]
+        finally:
+            objects.remove(api, plan.kind, plan.run_id)
+    if record.status == "cancelled":
+        raise KeyboardInterrupt
+    return _findings(record, plan)
+
+
+def _probe_plan(spec: LaunchSpec, survey: Survey, api: Api) -> Plan:
+    real = make_plan(with_gpus_assumed(spec, survey), survey)
+    # It runs on any node, as a pool at zero would not grow for a pod without GPUs; it may also run on a GPU node.
+    anywhere = {
+        "machine": None,
+        "image": real.image,
+        "ship_code": real.ships_code,
+        "kind": real.kind,
+        "run_as_user": real.user,
+        "tolerations": real.placing.wishes.tolerations,
+        "capacity": "on-demand",
+        "reservation": None,
+    }
+    one_write = TensorIoOptions.model_validate({"size": "1MiB", "num_samples": 1, "writers": ["torch"]})
+    shape = {"nodes": 1, "all_nodes": False, "gpus": None, "procs": 1, "device": "cpu", "store": None}
+    probe = spec.model_copy(
+        update=shape | {"benchmarks": [one_write], "cluster": spec.cluster.model_copy(update=anywhere)}
+    )
+    return preflight.checked_plan(api, probe, replace(survey, probed_packages=spec.package_groups))
+
+
+def _findings(record: Record, plan: Plan) -> list[Finding]:
+    if failure := record.failure:
+        return [Finding.of(next((topic for key, topic in _TOPICS.items() if key in failure.reason), "probe"), failure)]
+    environment, index = record.environment, plan.spec.cluster.pip_index_url or "pip's default index"
+    packages = f"what the image lacks comes from {index}" if plan.ships_code else "the image has its own workload"
+    return [
+        Finding("image", "ok", f"{plan.image} has Python {environment['python']} and torch {environment['torch']}"),
+        Finding("packages", "ok", packages),
+        Finding("DNS", "ok", "the pod's name resolves"),
+        Finding(
+            "storage", "ok", f"wrote and read back a file on {record.measurements[0].details['storage']['description']}"
+        ),
+        *(Finding("probe", "warning", notice) for notice in record.notices),
+    ]

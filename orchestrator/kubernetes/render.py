@@ -1,0 +1,95 @@
+"""Lays a plan out as Kubernetes objects. Whatever a template prints is quoted as data."""
+
+import base64
+import json
+import re
+from typing import Any
+
+import jinja2
+import yaml
+
+from orchestrator.kubernetes import names
+from orchestrator.kubernetes.code_archive import ARCHIVE_NAME, code_archive
+from orchestrator.kubernetes.patching import merge
+from orchestrator.kubernetes.plan import CODE_FOLDER, SCRATCH_FOLDER, Plan
+from workload.contract import handover
+from workload.contract.errors import UsageError
+
+Manifest = dict[str, Any]
+_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+# kubectl reads more words as numbers and booleans than PyYAML does.
+_SAFE_UNQUOTED = re.compile(r"(?![yYnN]$)[A-Za-z/][\w./:@-]*", re.ASCII)
+
+
+def render(plan: Plan) -> list[Manifest]:
+    """The JobSet or Job, then the objects that it owns."""
+    templates = _Templates(plan)
+    job = templates.render("job-spec", pod=render_pod(plan))
+    manifests = [templates.render(plan.kind, job=job)]
+    if plan.kind == "job":
+        manifests.append(templates.render("service"))
+    if plan.ships_code:
+        manifests.append(templates.render("code", files={ARCHIVE_NAME: base64.b64encode(code_archive()).decode()}))
+    return manifests
+
+
+def render_pod(plan: Plan) -> Manifest:
+    pod = _Templates(plan).render("pod")
+    for patch in plan.pod_patches:
+        pod = merge(pod, patch)
+    return pod
+
+
+def as_yaml(manifests: list[Manifest]) -> str:
+    return yaml.dump_all(manifests, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=2**30)
+
+
+class _Templates:
+    def __init__(self, plan: Plan) -> None:
+        self._environment = jinja2.Environment(
+            loader=jinja2.FileSystemLoader(plan.template_folders),
+            undefined=jinja2.StrictUndefined,
+            finalize=_as_data,
+            trim_blocks=True,
+            lstrip_blocks=True,
+        )
+        self._environment.filters["unexpanded"] = lambda text: text.replace("$", "$$")
+        self._environment.globals |= {
+            "plan": plan,
+            "cluster": plan.spec.cluster,
+            "wishes": plan.placing.wishes,
+            "names": names,
+            "handover": handover,
+            "code_folder": CODE_FOLDER,
+            "scratch_folder": SCRATCH_FOLDER,
+        }
+
+    def render(self, name: str, **values: Any) -> Manifest:
+        file = f"{name}.yaml.j2"
+        try:
+            manifest = yaml.load(self._environment.get_template(file).render(values), _LOADER)
+        except jinja2.TemplateSyntaxError as error:
+            raise UsageError(f"{error.filename}:{error.lineno}: {error.message}") from None
+        except (jinja2.TemplateError, yaml.YAMLError, TypeError, UnicodeError) as error:
+            raise UsageError(f"The template {file} does not render: {' '.join(str(error).split())}") from None
+        if not isinstance(manifest, dict):
+            raise UsageError(f"The template {file} must give lines of `key: value`.")
+        return manifest
+
+
+def _as_data(value: Any) -> str:
+    """JSON, which is YAML too once characters beyond ASCII are escaped in YAML's way."""
+    text = json.dumps(value, ensure_ascii=False, default=str)
+    return re.sub(r"[^ -~]", lambda match: f"\\U{ord(match[0]):08x}", text)
+
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+    def represent_text(self, text: str) -> yaml.ScalarNode:
+        style = None if _SAFE_UNQUOTED.fullmatch(text) else "'" if text.isascii() and text.isprintable() else '"'
+        return self.represent_scalar("tag:yaml.org,2002:str", str(text), style)
+
+
+_Dumper.add_representer(str, _Dumper.represent_text)

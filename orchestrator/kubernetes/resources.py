@@ -1,0 +1,47 @@
+"""The CPU, memory and disk that a run's pods ask for."""
+
+import math
+from typing import Any
+
+from orchestrator.kubernetes.names import GPU
+from orchestrator.kubernetes.placing import Placing
+from workload.contract.options import MIB, Shape
+
+_GIB = 1024 * MIB
+# The supervisor and the fork server; then a rank before it holds any data.
+_NODE_MEMORY = {"cuda": 3 * _GIB, "cpu": _GIB}
+_RANK_MEMORY = {"cuda": 3 * _GIB, "cpu": 256 * MIB}
+_RANK_CORES = {"cuda": 2, "cpu": 0.1}
+# Logs and installed packages count as ephemeral storage.
+_NODE_DISK = _GIB
+# A default leaves this share of the smallest node to its system pods.
+_MOST_OF_NODE = {"cpu": 0.5, "memory": 0.8, "ephemeral-storage": 0.9}
+
+
+def pod_resources(placing: Placing, needs_cpu_limit: bool) -> dict[str, Any]:
+    spec, settings = placing.spec, placing.spec.cluster
+    shape = Shape(spec.nodes, spec.gpus or spec.procs or 1, "cpu" if spec.wants_cpu else "cuda")
+    needs = [options.needs(shape) for options in spec.resolved(shape.device).benchmarks]
+    memory = _NODE_MEMORY[shape.device] + shape.procs * _RANK_MEMORY[shape.device] + max(each.memory for each in needs)
+    on_own_disk = spec.storage is None or "://" not in spec.storage
+    disk = _NODE_DISK + (max(each.disk for each in needs) * 1.1 if on_own_disk else 0)
+
+    def within_node(resource: str, wanted: float) -> float:
+        sizes = [node.allocatable[resource] for node in placing.fitting or () if node.allocatable.get(resource)]
+        return min([wanted, *(size * _MOST_OF_NODE[resource] for size in sizes)])
+
+    cores = max(shape.procs * _RANK_CORES[shape.device], 1 if needs_cpu_limit else 0)
+    requests = {
+        "cpu": f"{round((settings.cpu or within_node('cpu', cores)) * 1000)}m",
+        "memory": _mebibytes(settings.memory or within_node("memory", memory)),
+        "ephemeral-storage": _mebibytes(settings.ephemeral_storage or within_node("ephemeral-storage", disk)),
+    }
+    limits = dict(requests) | ({GPU: str(spec.gpus)} if spec.gpus else {})
+    # A CPU limit throttles the very threads that are being timed.
+    if settings.cpu is None and not needs_cpu_limit:
+        del limits["cpu"]
+    return {"requests": requests, "limits": limits}
+
+
+def _mebibytes(size: float) -> str:
+    return f"{math.ceil(size / MIB)}Mi"

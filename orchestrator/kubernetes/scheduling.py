@@ -1,0 +1,46 @@
+"""Whether pods without a node have a reason to hope for one."""
+
+from orchestrator.kubernetes.view import Pod, View
+
+# Time for the scheduler to notice nodes that another run has just left.
+_SETTLE_SECONDS = 5
+# An autoscaler looks every 10 s, and later at pods with GPUs; a volume is provisioned in about as long.
+_VERDICT_SECONDS = 90
+_GROWING = ("TriggeredScaleUp", "Nominated")
+_NOT_GROWING = ("NotTriggerScaleUp",)
+
+
+def unschedulable(view: View) -> list[Pod]:
+    return [
+        pod
+        for pod in view.pods
+        if pod.node is None
+        and (scheduled := pod.conditions.get("PodScheduled"))
+        and scheduled.reason == "Unschedulable"
+    ]
+
+
+def reason_to_wait(view: View) -> str | None:
+    """For a view with unschedulable pods. None means that nothing is at work on them."""
+    pods = unschedulable(view)
+    conditions = [pod.conditions["PodScheduled"] for pod in pods]
+    waited, stuck = view.now - min(each.since for each in conditions), {pod.uid for pod in pods}
+    verdicts = {pod.uid: event for pod, event in view.pod_events(*_GROWING, *_NOT_GROWING)}
+    # An autoscaler does not answer every pod of a large run, and after a stock-out it backs off and tries again.
+    growing = [each for each in verdicts.values() if each.reason in _GROWING or "backoff" in each.message]
+    refused = [each for uid, each in verdicts.items() if uid in stuck and each not in growing]
+    if growing and not refused:
+        return f"the autoscaler is adding nodes: {growing[-1].message}"
+    if any(pod.is_preempting for pod in pods):
+        return "pods of lower priority are being preempted"
+    if view.capacity and view.capacity.is_freeing:
+        return "other pods are releasing their GPUs"
+    if waited < _VERDICT_SECONDS and any("unbound" in each.message for each in conditions):
+        return "a volume claim is not bound yet"
+    if waited < _VERDICT_SECONDS and view.may_have_autoscaler and not refused:
+        return "waiting for the autoscaler to answer"
+    return "no node fits yet" if waited < _SETTLE_SECONDS or view.capacity is None else None
+
+
+def autoscaler_refusal(view: View) -> list[str]:
+    return [f"autoscaler: {event.message}" for _, event in view.pod_events(*_NOT_GROWING, "FailedScaleUp")[-1:]]

@@ -1,0 +1,23 @@
+"""What a launch needs to know about a cluster before it plans."""
+
+from dataclasses import dataclass, field
+
+from orchestrator.kubernetes.nodes import Node
+
+
+@dataclass(frozen=True)
+class Survey:
+    """Its defaults stand for a cluster that was not asked, as in a dry run."""
+
+    was_asked: bool = False
+    context: str | None = None
+    namespace: str | None = None
+    version: str | None = None
+    # The preferred version of each API group.
+    groups: dict[str, str] = field(default_factory=dict)
+    # None without the right to list them.
+    nodes: list[Node] | None = None
+    # The namespace insists on a CPU limit, or would add a lower one than the request.
+    needs_cpu_limit: bool = False
+    # Set when the run is `doctor`'s probe: the package groups of the run that it stands for.
+    probed_packages: list[str] | None = None

@@ -1,0 +1,160 @@
+"""A run from start to finish: plan it, start it, follow it, store it, clean up."""
+
+import contextlib
+import os
+import socket
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from orchestrator.interrupts import Interrupts
+from orchestrator.kubernetes import objects, preflight
+from orchestrator.kubernetes.api import Api
+from orchestrator.kubernetes.follow import Follower
+from orchestrator.kubernetes.plan import Plan
+from orchestrator.kubernetes.render import render
+from orchestrator.kubernetes.view import Top
+from orchestrator.local.lock import running
+from orchestrator.local.run import check_installed, plan_local, run_local
+from orchestrator.outcome import CANCELLED, Outcome, ended
+from orchestrator.progress import Progress
+from orchestrator.results.store import Launch, Store, data_folder
+from orchestrator.spec import LaunchSpec
+from workload.contract.errors import UsageError
+from workload.contract.record import Record, RunError, new_record
+from workload.contract.record_files import StoreError
+from workload.contract.units import counted, format_duration
+
+_NO_TALKING_TO_IT = ("ClusterUnreachable", "Unauthorized")
+
+
+@dataclass(frozen=True)
+class Detached:
+    run_id: str
+    advice: str
+
+
+@dataclass(frozen=True)
+class Session:
+    """What every step of a run needs."""
+
+    store: Store
+    progress: Progress
+    interrupts: Interrupts
+
+
+@contextlib.contextmanager
+def open_session(store: str | None, progress: Progress) -> Iterator[Session]:
+    with Interrupts() as interrupts:
+        yield Session(Store(store), progress, interrupts)
+
+
+def launch(spec: LaunchSpec, progress: Progress, detach: bool = False) -> Record | Detached:
+    """Raises UsageError or StoreError before anything is created. Every other failure is in the record."""
+    with open_session(spec.store, progress) as session:
+        session.store.check_writable()
+        return _launch_locally(spec, session) if spec.local else _launch_on_cluster(spec, session, detach)
+
+
+def _launch_locally(spec: LaunchSpec, session: Session) -> Record:
+    check_installed(spec)
+    handover = plan_local(spec)
+    session.progress.say(f"Run {handover.opening.run_id}: {counted(spec.nodes, 'node')} on this machine")
+    with running(handover.opening.run_id):
+        session.store.begin(Launch(opening=handover.opening, host=socket.gethostname(), pid=os.getpid()))
+        return keep(run_local(handover, session.progress, session.interrupts), session)
+
+
+def _launch_on_cluster(spec: LaunchSpec, session: Session, detach: bool) -> Record | Detached:
+    opening, plan = new_record(spec.for_record(), {"launcher": "kubernetes"}), None
+    try:
+        with session.interrupts.allowed():
+            api = Api(spec.cluster.context, spec.cluster.namespace)
+            opening.environment |= {"context": api.context, "namespace": api.namespace}
+            session.progress.status("Checking the cluster")
+            survey = preflight.survey_cluster(api)
+            plan = preflight.checked_plan(api, spec, survey)
+            opening = plan.handover.opening
+            session.progress.say(_describe(plan, api))
+            if shortage := preflight.shortage(plan, survey):
+                session.progress.say(f"Warning: {shortage}")
+            session.store.begin(Launch(opening=opening, context=api.context, namespace=api.namespace))
+        top = objects.submit(api, render(plan))
+    except (RunError, KeyboardInterrupt) as error:
+        if plan:
+            _clean_up(lambda: objects.remove(api, plan.kind, plan.run_id), session)
+        return keep(Outcome(ended(opening, error.failure if isinstance(error, RunError) else CANCELLED)), session)
+    if detach:
+        return Detached(plan.run_id, _detach_advice(plan))
+    return see_through(api, top, session)
+
+
+def see_through(api: Api, top: Top, session: Session, cancel: bool = False) -> Record:
+    opening = top.handover.opening
+    try:
+        outcome = Follower(api, top, session.progress).follow(session.interrupts, cancel)
+    except RunError as error:
+        if error.failure.reason in _NO_TALKING_TO_IT:
+            # Nothing is stored, so that a later `attach` can give the run's true record.
+            error.failure.advice = f"The run may still be going. Later, run `orchestrator attach {top.run_id}`."
+            return ended(opening, error.failure)
+        outcome = Outcome(ended(opening, error.failure))
+    if outcome.record.failure and outcome.record.failure.reason == "ResultsLost":
+        with contextlib.suppress(StoreError):
+            outcome.record = session.store.record(top.run_id) or outcome.record
+    record = keep(outcome, session)
+    if not opening.spec.get("keep") or record.status == "cancelled":
+        _clean_up(lambda: objects.remove(api, top.kind, top.run_id), session)
+        if "kubectl.kubernetes.io/last-applied-configuration" in top.data["metadata"]["annotations"]:
+            _clean_up(lambda: objects.remove_unowned(api, top.run_id), session)
+    else:
+        if record.failure and not outcome.ends_by_itself:
+            _clean_up(lambda: objects.stop_pods(api, top), session)
+        session.progress.say(f"Kept {top.kind}/{top.name} in {api.namespace}. `orchestrator clean` removes it.")
+    return record
+
+
+def keep(outcome: Outcome, session: Session) -> Record:
+    """Stores the record; if the store has stopped working, somewhere else."""
+    record, store = outcome.record, session.store
+    try:
+        store.save(outcome)
+        for name in outcome.attachments:
+            session.progress.say(f"Saved {store.location}/{record.run_id}/{name}")
+    except StoreError as error:
+        for location in dict.fromkeys([data_folder(), f"{tempfile.gettempdir()}/gpubench-runs"]):
+            with contextlib.suppress(StoreError):
+                Store(location).save(outcome)
+                session.progress.say(f"Warning: {error} The record is in {location} instead.")
+                break
+        else:
+            session.progress.say(f"Warning: {error} The record is only in this output.")
+    return record
+
+
+def _clean_up(step: Callable[[], None], session: Session) -> None:
+    try:
+        step()
+    except (RunError, UsageError) as error:
+        session.progress.say(
+            f"Warning: the run's objects may be left, holding GPUs: {error} Run `orchestrator clean --all`."
+        )
+
+
+def _describe(plan: Plan, api: Api) -> str:
+    spec = plan.spec
+    each = counted(spec.gpus, "GPU") if spec.gpus else counted(spec.procs or 1, "CPU process")
+    return (
+        f"Run {plan.run_id}: {counted(spec.nodes, 'node')} x {each} ({plan.placing.machine.name}) "
+        f"as {plan.kind}/{plan.name} in {api.context}/{api.namespace}"
+    )
+
+
+def _detach_advice(plan: Plan) -> str:
+    attach = f"`orchestrator attach {plan.run_id}` follows the run and collects its results."
+    if plan.handover.store:
+        return f"{attach} Rank 0 also writes them to {plan.spec.store}."
+    return (
+        f"{attach} Until then they are only in rank 0's log, which lasts {format_duration(plan.ttl_seconds)} after the "
+        "run ends (cluster.ttl), or until its node is scaled down. A gs:// or pvc:// store keeps them for good."
+    )

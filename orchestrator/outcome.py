@@ -1,0 +1,52 @@
+"""How a run ended, whichever back end ran it."""
+
+from dataclasses import dataclass, field
+from datetime import datetime
+
+from workload.contract.collector import Collector
+from workload.contract.events import apply_events
+from workload.contract.handover import DISRUPTION_REASONS
+from workload.contract.record import Failure, Record, Status, now
+from workload.contract.redaction import Redactor
+
+CANCELLED = Failure(reason="Cancelled", message="The run was cancelled.")
+
+
+@dataclass
+class Outcome:
+    record: Record
+    # By node rank.
+    logs: dict[int, bytes] = field(default_factory=dict)
+    attachments: dict[str, bytes] = field(default_factory=dict)
+    # Rank 0 ended the run, so its nodes exit without being made to.
+    ends_by_itself: bool = False
+
+
+def ended(opening: Record, failure: Failure) -> Record:
+    """The record of a run that rank 0 said nothing about."""
+    return conclude(opening, Collector(), failure)
+
+
+def is_conclusive(collector: Collector) -> bool:
+    """False while the real cause may lie outside rank 0's view, as when it only saw a node go."""
+    ending = collector.ending
+    return ending is not None and (ending.failure is None or ending.failure.reason not in DISRUPTION_REASONS)
+
+
+def conclude(opening: Record, collector: Collector, cause: Failure | None, at: datetime | None = None) -> Record:
+    """The record from what rank 0 reported, and from the cause that the launcher saw, if any."""
+    if cause is None or is_conclusive(collector):
+        return collector.record(opening)
+    record = apply_events(opening, collector.events)
+    # A cluster's messages can quote a URL with its password.
+    cause = Failure.model_validate(Redactor({}).data(cause.model_dump()))
+    status: Status = "cancelled" if cause.reason == CANCELLED.reason else "failed"
+    interrupted = [each for each in record.benchmarks if each.failure and each.failure.reason in DISRUPTION_REASONS]
+    benchmark = cause.benchmark or (interrupted[-1].name if interrupted else collector.running)
+    record.status, record.failure = status, cause.model_copy(update={"benchmark": benchmark})
+    record.finished_at = record.finished_at or at or now()
+    for outcome in interrupted:
+        outcome.status, outcome.failure = status, record.failure
+    if collector.missing:
+        record.notices.append("Part of rank 0's log was lost, so some finished results may be missing here.")
+    return record

@@ -1,0 +1,127 @@
+"""Where runs are kept: a folder for each, with its record and its logs."""
+
+import contextlib
+import json
+import os
+from collections.abc import Iterable
+
+import platformdirs
+from pydantic import BaseModel, ConfigDict
+
+from orchestrator.outcome import Outcome
+from workload.contract.errors import UsageError
+from workload.contract.locations import Location
+from workload.contract.record import SCHEMA_VERSION, Record
+from workload.contract.record_files import FINAL_RECORD, RANK_0_RECORD, StoreError, check_writable, open_files
+
+STORE_VARIABLE = "ORCHESTRATOR_STORE"
+_LAUNCH = "launch.json"
+
+
+class Launch(BaseModel):
+    """A run that has started, and where to find it."""
+
+    model_config = ConfigDict(defer_build=True)
+
+    opening: Record
+    context: str | None = None
+    namespace: str | None = None
+    # The launcher of a local run.
+    host: str | None = None
+    pid: int | None = None
+
+
+class UnreadableRecordError(StoreError):
+    pass
+
+
+def data_folder() -> str:
+    return str(platformdirs.user_data_path("gpubench") / "runs")
+
+
+def chosen_store(named: str | None) -> str:
+    location = named or os.environ.get(STORE_VARIABLE) or data_folder()
+    try:
+        return str(Location.parse(location))
+    except ValueError as error:
+        raise UsageError(f"{'--store' if named else STORE_VARIABLE}: {error}.") from None
+
+
+def pick_run(typed: str, run_ids: Iterable[str]) -> str | None:
+    """The run that an id, a unique prefix or `latest` names."""
+    typed, known = typed.strip(), sorted(set(run_ids))
+    if typed == "latest":
+        return known[-1] if known else None
+    matches = [typed] if typed in known else [run_id for run_id in known if run_id.startswith(typed)]
+    if matches[1:]:
+        raise UsageError(
+            f"{typed!r} begins {len(matches)} runs, the latest being {', '.join(matches[-3:])}. Type more."
+        )
+    return matches[0] if matches else None
+
+
+class Store:
+    def __init__(self, named: str | None = None) -> None:
+        self.location = chosen_store(named)
+        # Only pods can reach a volume. Rank 0 writes there, and the launcher keeps its copy here.
+        if Location.parse(self.location).needs_mount:
+            self.location = data_folder()
+        self._files = open_files(self.location)
+
+    def check_writable(self) -> None:
+        check_writable(self._files)
+
+    def run_ids(self) -> list[str]:
+        """Oldest first."""
+        return self._files.list()
+
+    def find(self, typed: str) -> str:
+        if run_id := pick_run(typed, self.run_ids()):
+            return run_id
+        raise UsageError(
+            f"No run {typed!r} is in {self.location}. `orchestrator runs` lists them; --store names another."
+        )
+
+    def begin(self, launch: Launch) -> None:
+        self._files.write(f"{launch.opening.run_id}/{_LAUNCH}", launch.model_dump_json().encode())
+
+    def launch(self, run_id: str) -> Launch | None:
+        with contextlib.suppress(ValueError):
+            return Launch.model_validate_json(self._files.read(f"{run_id}/{_LAUNCH}") or b"")
+        return None
+
+    def save(self, outcome: Outcome) -> None:
+        """A run's first record stands."""
+        record = outcome.record
+        if self._files.read(f"{record.run_id}/{FINAL_RECORD}") is None:
+            self._files.write(f"{record.run_id}/{FINAL_RECORD}", record.as_json().encode())
+            logs = {f"node-{node_rank}.log": log for node_rank, log in outcome.logs.items()}
+            for name, content in (outcome.attachments | logs).items():
+                self._files.write(f"{record.run_id}/{name}", content)
+
+    def final_record(self, run_id: str) -> Record | None:
+        return self._read(f"{run_id}/{FINAL_RECORD}")
+
+    def record(self, run_id: str) -> Record | None:
+        return self.final_record(run_id) or self._read(f"{run_id}/{RANK_0_RECORD}")
+
+    def logged_nodes(self, run_id: str) -> list[int]:
+        names = (name.removeprefix("node-").removesuffix(".log") for name in self._files.list(run_id))
+        return sorted(int(name) for name in names if name.isdecimal())
+
+    def log(self, run_id: str, node_rank: int) -> bytes | None:
+        return self._files.read(f"{run_id}/node-{node_rank}.log")
+
+    def _read(self, name: str) -> Record | None:
+        content = self._files.read(name)
+        return None if content is None else parse_record(content, f"{self.location}/{name}")
+
+
+def parse_record(content: bytes, where: str) -> Record:
+    try:
+        data = json.loads(content)
+        if data["schema_version"] > SCHEMA_VERSION:
+            raise UnreadableRecordError(f"{where} is from a newer release (format {data['schema_version']}). Upgrade.")
+        return Record.model_validate(data)
+    except (ValueError, TypeError, KeyError, RecursionError):
+        raise UnreadableRecordError(f"{where} is damaged: it is not a whole result record.") from None

@@ -1,0 +1,79 @@
+"""A whole spec: what to measure, where to run it, and where to keep the results."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import Field
+
+from orchestrator.kubernetes.settings import ClusterSettings
+from orchestrator.results.store import STORE_VARIABLE
+from workload.contract.locations import Location, LocationText
+from workload.contract.redaction import without_secrets
+from workload.contract.settings import Problem
+from workload.contract.spec import CLUSTER_FLAGS, WorkSpec
+from workload.contract.spec_draft import SpecDraft
+
+
+class LaunchSpec(WorkSpec):
+    all_nodes: bool = Field(False, description="Use every node that fits; written as `nodes: all`.")
+    local: bool = Field(False, description="Play the nodes as processes on this machine.")
+    store: LocationText | None = Field(None, description="Where results are kept.")
+    keep: bool = Field(False, description="Keep the Kubernetes objects.")
+    cluster: ClusterSettings = Field(default_factory=ClusterSettings)
+
+    @classmethod
+    def conflicts(cls, given: Mapping[str, Any]) -> list[Problem]:
+        problems = super().conflicts(given)
+        if str(given.get("local")).lower() in ("true", "yes", "on", "1"):
+            if given.get("all_nodes"):
+                problems.append((("nodes",), "all needs a cluster. With --local, give a number."))
+            for key in ("storage", "store"):
+                if str(given.get(key)).startswith(("pvc:", "gcsfuse:")):
+                    problems.append(((key,), "only a cluster can mount this. With --local, give a folder or gs://."))
+        return problems
+
+    def work(self, storage: str | None) -> dict[str, Any]:
+        """What the user set of the workload's keys, with the storage as the nodes see it."""
+        given = self.model_fields_set | {"nodes", "benchmarks"}
+        data = {key: value for key, value in self.as_data().items() if key in given and key in WorkSpec.model_fields}
+        return data | ({"storage": storage} if storage else {})
+
+    def for_record(self) -> dict[str, Any]:
+        data = self.as_data()
+        del data["all_nodes"]
+        data["cluster"] = (
+            {} if self.local else without_secrets(self.cluster.model_dump(mode="json", exclude_defaults=True))
+        )
+        return data
+
+    @property
+    def package_groups(self) -> list[str]:
+        groups = ["base", *(group for options in self.benchmarks for group in options.package_groups)]
+        if any(place and Location.parse(place).scheme == "gs" for place in (self.storage, self.store)):
+            groups.append("gcs")
+        return list(dict.fromkeys(groups))
+
+
+def build_spec(
+    file: Path | None = None,
+    benchmarks: Sequence[str] = (),
+    flags: Mapping[str, Any] | None = None,
+    assignments: Sequence[str] = (),
+    problems: Sequence[str] = (),
+) -> LaunchSpec:
+    """`--set` wins over a flag, and a flag over the file. Raises UsageError with all that is wrong."""
+    draft, flags = SpecDraft.from_path(file), flags or {}
+    draft.problems += problems
+    draft.move_under("cluster", CLUSTER_FLAGS)
+    draft.select(benchmarks)
+    draft.put_flags({key: value for key, value in flags.items() if key not in CLUSTER_FLAGS})
+    draft.put_flags({key: value for key, value in flags.items() if key in CLUSTER_FLAGS}, under=("cluster",))
+    draft.assign(assignments, sections=["cluster"])
+    draft.move_under("cluster", CLUSTER_FLAGS)
+    if str(draft.data.get("nodes")).strip().lower() == "all":
+        draft.data |= {"nodes": None, "all_nodes": True}
+    if draft.data.get("store") is None and os.environ.get(STORE_VARIABLE):
+        draft.put(("store",), os.environ[STORE_VARIABLE], STORE_VARIABLE)
+    return draft.validate(LaunchSpec)

@@ -1,0 +1,33 @@
+import os
+import shutil
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.commands import Commands
+
+os.environ["NO_GCE_CHECK"] = "true"
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]
+)
+settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    if shutil.which("nvidia-smi") is None:
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="this machine has no NVIDIA GPU"))
+
+
+@pytest.fixture
+def commands(tmp_path_factory):
+    with Commands(tmp_path_factory.mktemp("run")) as commands:
+        yield commands
+
+
+@pytest.fixture(scope="module")
+def module_commands(tmp_path_factory):
+    """For one costly run that several tests look at."""
+    with Commands(tmp_path_factory.mktemp("run")) as commands:
+        yield commands

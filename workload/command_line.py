@@ -37,12 +37,9 @@ _OWN_FLAGS = {
     "help": "Print this; after a benchmark's name, its options.",
 }
 _SHORT = {"-f": "--file", "-h": "--help"}
-_SWITCHES = {"json", "version", "help", *aliases.SWITCHES} | {
-    name
-    for options in (WorkSpec, *BENCHMARKS.values())
-    for name, field in options.model_fields.items()
-    if field.annotation is bool
-}
+_FIELDS = [WorkSpec.model_fields, *(options.model_fields for options in BENCHMARKS.values())]
+_SWITCHES = {"json", "version", "help", *aliases.SWITCHES}
+_SWITCHES |= {name for fields in _FIELDS for name in fields if fields[name].annotation is bool}
 
 
 @dataclass

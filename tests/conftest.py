@@ -2,8 +2,12 @@ import os
 import shutil
 
 import pytest
+import yaml
 from hypothesis import HealthCheck, settings
 
+from orchestrator.dry_run import dry_run
+from orchestrator.progress import Silent
+from orchestrator.spec import build_spec
 from tests.commands import Commands
 
 os.environ["NO_GCE_CHECK"] = "true"
@@ -31,3 +35,14 @@ def module_commands(tmp_path_factory):
     """For one costly run that several tests look at."""
     with Commands(tmp_path_factory.mktemp("run")) as commands:
         yield commands
+
+
+@pytest.fixture
+def rendered(monkeypatch):
+    """The objects of a dry run, from `--set` texts and flags, made in this process."""
+    monkeypatch.delenv("ORCHESTRATOR_STORE", raising=False)
+
+    def render(*assignments, **flags):
+        return list(yaml.safe_load_all(dry_run(build_spec(flags=flags, assignments=assignments), Silent())))
+
+    return render

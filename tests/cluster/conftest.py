@@ -1,10 +1,11 @@
-"""The `cluster` and `namespace` fixtures; see docs/test-cluster.md."""
+"""The `cluster`, `namespace` and `user` fixtures; see docs/test-cluster.md."""
 
 import os
 from pathlib import Path
 
 import pytest
 
+from tests.cluster.user import User
 from tests.testbed import bed, tools
 from tests.testbed.bed_cluster import BedCluster
 from tests.testbed.cluster import Cluster
@@ -57,3 +58,9 @@ def namespace(cluster):
     name = cluster.create_namespace()
     yield name
     cluster.remove_namespace(name)
+
+
+@pytest.fixture
+def user(cluster, namespace, commands):
+    with User(cluster, namespace, commands) as user:
+        yield user

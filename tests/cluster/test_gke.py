@@ -1,0 +1,202 @@
+"""GKE's side, as far as a plain API server can show it. Labels, events and policies here stand in for GKE's own."""
+
+import contextlib
+import json
+import time
+
+import pytest
+import yaml
+
+from tests.cluster.user import QUICK
+from tests.commands import ROOT
+from tests.testbed.commands import wait_until
+
+ACCELERATOR = "cloud.google.com/gke-accelerator"
+PROFILES = sorted(path.stem for path in (ROOT / "manifests/machines").glob("*.yaml"))
+
+
+@contextlib.contextmanager
+def labelled(cluster, nodes, key, value):
+    cluster.kubectl("label", "node", *nodes, f"{key}={value}", "--overwrite")
+    try:
+        yield
+    finally:
+        cluster.kubectl("label", "node", *nodes, f"{key}-")
+
+
+def pod_of(top):
+    job = top["spec"]["replicatedJobs"][0]["template"] if top["kind"] == "JobSet" else top
+    template = job["spec"]["template"]
+    return template | {
+        "apiVersion": "v1",
+        "kind": "Pod",
+        "metadata": template["metadata"] | {"name": top["metadata"]["name"]},
+    }
+
+
+@pytest.mark.parametrize("machine", PROFILES)
+def test_every_profile_passes_strict_validation_in_both_kinds(cluster, namespace, rendered, machine):
+    is_plain = "fast_network" not in (ROOT / f"manifests/machines/{machine}.yaml").read_text()
+    level = "restricted" if is_plain else "privileged"
+    cluster.kubectl("label", "namespace", namespace, f"pod-security.kubernetes.io/enforce={level}")
+    objects = []
+    for kind in ("job", "jobset"):
+        extras = ["cluster.capacity=spot", "cluster.queue=q", "cluster.required_topology=zone", "store=pvc://results"]
+        extras += [
+            "storage=gcsfuse://bucket/x",
+            "cluster.on_nodes=a,b,c",
+            f"cluster.max_restarts={int(kind == 'jobset')}",
+        ]
+        manifests = rendered(*extras, nodes=2, gpus=8, machine=machine, kind=kind)
+        objects += [*manifests, pod_of(manifests[0])]
+    done = cluster.kubectl(
+        "create",
+        f"--namespace={namespace}",
+        "--dry-run=server",
+        "--validate=strict",
+        "--filename=-",
+        input=yaml.dump_all(objects),
+    )
+    assert done.stdout.count("server dry run") == len(objects)
+
+
+@pytest.mark.disruptive
+def test_the_machine_is_chosen_from_the_nodes_labels(user, cluster):
+    with labelled(cluster, cluster.nodes[:2], ACCELERATOR, "nvidia-h100-mega-80gb"):
+        several = user.launch("--gpus", 8, exit_code=2).stderr
+        one = user.launch("--nodes", "all", "--on-nodes", ",".join(cluster.nodes[:2]), exit_code=1).record
+    assert "nvidia-h100-mega-80gb, unlabelled" in several and "--machine" in several
+    assert (
+        one["failure"]["reason"] == "NetworkMissing"
+        and "a3-mega needs the GKE networks vpc1" in one["failure"]["message"]
+    )
+
+
+@pytest.mark.disruptive
+def test_a_launch_meets_an_imitation_of_autopilot(user, cluster):
+    rule = f"has(object.spec.nodeSelector) && '{ACCELERATOR}' in object.spec.nodeSelector"
+    match = {
+        "resourceRules": [{"apiGroups": [""], "apiVersions": ["v1"], "operations": ["CREATE"], "resources": ["pods"]}]
+    }
+    here = {"namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": user.namespace}}}
+    head = {"apiVersion": "admissionregistration.k8s.io/v1", "metadata": {"name": user.namespace}}
+    defaults = {"cpu": "50m", "memory": "512Mi", "ephemeral-storage": "1Gi"}
+    user.apply(
+        [
+            head
+            | {
+                "kind": "ValidatingAdmissionPolicy",
+                "spec": {
+                    "matchConstraints": match,
+                    "validations": [{"expression": rule, "message": "name an accelerator"}],
+                },
+            },
+            head
+            | {
+                "kind": "ValidatingAdmissionPolicyBinding",
+                "spec": {"policyName": user.namespace, "validationActions": ["Deny"], "matchResources": here},
+            },
+            {
+                "apiVersion": "v1",
+                "kind": "LimitRange",
+                "metadata": {"name": "defaults"},
+                "spec": {"limits": [{"type": "Container", "default": defaults}]},
+            },
+        ]
+    )
+    wait_until(lambda: user.kubectl("run", "p", "--image=x", "--dry-run=server", check=False).returncode, "the policy")
+    work = [
+        "tensor-io",
+        "--gpus",
+        1,
+        "--device",
+        "cpu",
+        "--set",
+        "tensor-io.num_samples=1",
+        "--set",
+        "tensor-io.size=200MiB",
+    ]
+    refused = user.failure_of(*work)
+    with labelled(cluster, cluster.nodes, ACCELERATOR, "nvidia-l4"):
+        record = user.launch(*work).record
+        cramped = user.failure_of(*work, "--set", "cluster.ephemeral_storage=100Mi")
+
+    assert refused["reason"] == "PolicyRefused" and "name an accelerator" in refused["message"]
+    assert record["environment"]["machine"] == "l4" and any("CPU limit" in notice for notice in record["notices"])
+    assert int(record["environment"]["pod_resources"]["limits"]["ephemeral-storage"].removesuffix("Mi")) > 1200
+    assert cramped["reason"] == "StorageFull" and "100 MiB" in cramped["message"]
+
+
+@pytest.mark.disruptive
+def test_a_late_node_is_waited_for_while_an_autoscaler_is_at_work(user, cluster):
+    with labelled(cluster, cluster.nodes[:1], "pool", "growing"):
+        run = user.start(
+            *QUICK, "--nodes", 2, "--gpus", 1, "--device", "cpu", "--set", "cluster.node_selector.pool=growing"
+        )
+        late = wait_until(
+            lambda: [pod for pod in user.get("pods") if "Unschedulable" in str(pod["status"])], "a pod to wait"
+        )[0]
+        about = {"kind": "Pod", **{key: late["metadata"][key] for key in ("name", "namespace", "uid")}}
+        event = {"involvedObject": about, "reason": "TriggeredScaleUp", "message": "pod triggered scale-up: 1->2"}
+        user.apply({"apiVersion": "v1", "kind": "Event", "metadata": {"name": "scale-up"}, **event})
+        run.wait_for("the autoscaler is adding nodes").wait_for("1 GPU idle")
+        time.sleep(8)
+        with labelled(cluster, cluster.nodes[1:2], "pool", "growing"):
+            assert run.wait().record["environment"]["world_size"] == 2
+    assert "Warning: Asked for 2 nodes" in run.stderr
+
+
+def test_time_in_a_queue_is_explained_and_counts_toward_no_timeout(user, cluster):
+    flags = ["--image", cluster.workload_image, "--queue", "team-a", "--start-timeout", "50s", "--kind", "jobset"]
+    (jobset,) = yaml.safe_load_all(user.commands.orchestrator("launch", *QUICK, *flags, "--dry-run").stdout)
+    assert jobset["metadata"]["labels"]["kueue.x-k8s.io/queue-name"] == "team-a"
+    # As Kueue's webhook would. The launcher's own limit is cut short, so that the wait is beyond it.
+    jobset["spec"]["suspend"] = True
+    handover = json.loads(jobset["metadata"]["annotations"]["gpubench/launch"])
+    handover["opening"]["spec"]["start_timeout"] = 3
+    user.apply(jobset | {"metadata": jobset["metadata"] | {"annotations": {"gpubench/launch": json.dumps(handover)}}})
+    name, uid = (user.get("jobsets")[0]["metadata"][key] for key in ("name", "uid"))
+    template = {"spec": {"containers": [{"name": "c", "image": "x"}]}}
+    workload = {
+        "apiVersion": "kueue.x-k8s.io/v1beta2",
+        "kind": "Workload",
+        "spec": {"podSets": [{"name": "w", "count": 1, "template": template}]},
+    }
+    user.apply(workload | {"metadata": {"name": "w", "labels": {"kueue.x-k8s.io/job-uid": uid}}})
+    waiting = {
+        "type": "QuotaReserved",
+        "status": "False",
+        "reason": "Pending",
+        "message": "insufficient unused quota for nvidia.com/gpu",
+    }
+    status = {"status": {"conditions": [waiting | {"lastTransitionTime": "2026-01-01T00:00:00Z"}]}}
+    user.kubectl("patch", "workload", "w", "--subresource=status", "--type=merge", f"--patch={json.dumps(status)}")
+
+    run = user.commands.start("orchestrator", "attach", "--json").wait_for(
+        "Queued: insufficient unused quota for nvidia.com/gpu"
+    )
+    time.sleep(6)
+    assert run.popen.poll() is None
+    run.popen.kill()
+    restored = {"metadata": {"annotations": jobset["metadata"]["annotations"]}, "spec": {"suspend": False}}
+    user.kubectl("patch", "jobset", name, "--type=merge", f"--patch={json.dumps(restored)}")
+    assert user.commands.orchestrator("attach", "--json").record["status"] == "succeeded"
+
+
+def test_doctor_and_its_probe(user, cluster):
+    folder = user.claim("data")
+    report = user.commands.orchestrator(
+        "doctor", "--probe", "--storage", "pvc://data", "--pip-index-url", cluster.index_url
+    ).stdout
+    topics = [line[9:23].strip() for line in report.splitlines() if line.startswith("ok")]
+    assert {"cluster", "JobSet", "Kueue", "permissions", "dry run", "image", "packages", "DNS", "storage"} <= set(
+        topics
+    )
+    assert "of 32 free on 4 nodes" in report
+
+    folder.chmod(0o755)
+    failed = user.commands.orchestrator(
+        "doctor", "--probe", "--storage", "pvc://data", "--image", cluster.workload_image, exit_code=1
+    )
+    assert "FAILED   storage       StorageNotWritable" in failed.stdout
+    user.wait_until_clean()

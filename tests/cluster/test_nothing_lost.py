@@ -1,0 +1,107 @@
+"""Results outlive trouble with the log, the API server and the launcher."""
+
+import json
+
+import pytest
+
+from tests.cluster.flaky_proxy import FlakyProxy
+from tests.cluster.user import QUICK
+from tests.commands import find
+from tests.testbed.commands import wait_until
+
+TWO = ("allreduce", "tensor-io", *QUICK[1:], "--set", "tensor-io.size=1MiB")
+
+
+def finished(record):
+    return [each["name"] for each in record["benchmarks"] if each["status"] == "succeeded"]
+
+
+def test_50_mb_of_debug_output_pushes_nothing_out_attached_or_not(user):
+    noisy = user.planting("options.name == 'tensor-io' and [print(n, 'x' * 5000) for n in range(10_500)]")
+    record = user.launch(*TWO, *noisy, "--keep").record
+    user.wait_until_finished()
+    served = user.kubectl("logs", user.pod(0)["metadata"]["name"]).stdout
+    assert "Running allreduce" not in served, "the log was not rotated, so this proves nothing"
+
+    elsewhere = user.commands.orchestrator("attach", record["run_id"][:-2], "--json", "--store", "elsewhere").record
+    assert finished(record) == ["allreduce", "tensor-io"]
+    assert elsewhere == record
+
+
+@pytest.mark.filterwarnings("ignore::urllib3.exceptions.InsecureRequestWarning")
+def test_a_flaky_control_plane_loses_and_doubles_nothing(user):
+    with FlakyProxy(user.kubeconfig, user.commands.folder) as proxy:
+        run = user.start(*TWO, env={"KUBECONFIG": proxy.kubeconfig}).wait_for("Run 2")
+        proxy.expire_token()
+        record = run.wait().record
+    assert set(+proxy.staged) == {
+        "throttled",
+        "expired token",
+        "expired watch",
+        "dropped log",
+        "stalled log",
+        "lost answer",
+    }
+    assert finished(record) == ["allreduce", "tensor-io"]
+    lines = user.commands.orchestrator("logs").stdout.splitlines()
+    assert lines.count("Running allreduce (1 of 2)") == lines.count("Running tensor-io (2 of 2)") == 1
+    user.wait_until_clean()
+
+
+@pytest.mark.disruptive
+def test_the_api_server_restarts_in_the_middle(user, cluster):
+    run = user.start(*TWO, *user.planting("import time; time.sleep(2)")).wait_for("Running allreduce")
+    cluster.restart_api_server()
+    assert finished(run.wait().record) == ["allreduce", "tensor-io"]
+    user.wait_until_clean()
+
+
+def test_attach_after_the_launcher_was_killed(user):
+    run = user.start(*TWO).wait_for("pod started")
+    run.popen.kill()
+    assert "not collected" in user.commands.orchestrator("runs").stdout
+    record = user.commands.orchestrator("attach", "latest", "--json").record
+    assert finished(record) == ["allreduce", "tensor-io"]
+    assert user.commands.orchestrator("attach", "latest", "--json").record == record
+    user.wait_until_clean()
+
+
+def test_results_outlive_rank_0s_pod_when_another_node_fails(user):
+    detached = user.launch(
+        *TWO, "--nodes", 2, "--detach", *user.planting("assert (options.name, harness.rank) != ('tensor-io', 1)")
+    )
+    assert "lasts 24h" in detached.stderr
+    name = user.pod(0)["metadata"]["name"]
+    user.wait_until_finished()
+    user.kubectl("delete", "pod", name, "--ignore-not-found")
+    wait_until(lambda: user.get("pods"), "a pod to remain")
+
+    record = user.commands.orchestrator("attach", json.loads(detached.stdout)["run_id"], "--json", exit_code=1).record
+    assert (record["failure"]["reason"], record["failure"]["rank"]) == ("PythonError", 1)
+    assert find(record, "busbw")["value"] > 0
+
+
+def test_a_log_that_is_really_lost_gives_a_failed_record(user):
+    user.launch(*QUICK, "--detach")
+    user.wait_until_finished()
+    user.kubectl("delete", "pod", user.pod(0)["metadata"]["name"])
+    record = user.commands.orchestrator("attach", "--json", exit_code=1).record
+    assert (record["failure"]["reason"], record["measurements"]) == ("ResultsLost", [])
+
+
+@pytest.mark.disruptive
+def test_twenty_launches_at_once_do_not_collide_and_clean_removes_only_them(user):
+    user.kubectl("create", "configmap", "bench-mine")
+    user.kubectl("create", "job", "bench-mine", "--image=absent")
+    waiting = json.dumps({"spec": {"schedulingGates": [{"name": "example.com/never"}]}})
+    launches = [
+        user.start(*QUICK, "--kind", "job", "--detach", "--set", f"cluster.pod_patch={waiting}") for _ in range(20)
+    ]
+    run_ids = {each.wait().record["run_id"] for each in launches}
+    assert len(run_ids) == len(user.get("services")) == len(user.get("jobs")) - 1 == 20
+
+    assert user.commands.orchestrator("clean").stdout.count("has not finished") == 20
+    assert user.commands.orchestrator("clean", "--all").stdout.count("Removed") == 20
+    user.wait_until_clean()
+    assert user.get("configmap", "bench-mine") and user.get("job", "bench-mine")
+    assert {run["status"] for run in user.commands.orchestrator("runs", "--json").record} == {"cancelled"}

@@ -46,7 +46,7 @@ def _probe_plan(spec: LaunchSpec, survey: Survey, api: Api) -> Plan:
         "capacity": "on-demand",
         "reservation": None,
     }
-    one_write = TensorIoOptions.model_validate({"size": "1MiB", "num_samples": 1, "writers": ["torch"]})
+    one_write = TensorIoOptions.model_validate({"name": "tensor-io", "size": "1MiB", "num_samples": 1})
     shape = {"nodes": 1, "all_nodes": False, "gpus": None, "procs": 1, "device": "cpu", "store": None}
     probe = spec.model_copy(
         update=shape | {"benchmarks": [one_write], "cluster": spec.cluster.model_copy(update=anywhere)}

@@ -85,7 +85,7 @@ def test_a_policy(user, cluster):
         ("cluster.service_account=absent", "ServiceAccountMissing"),
         ("storage=pvc://absent", "VolumeMissing"),
         (
-            'cluster.pod_patch={"spec": {"volumes": [{"name": "scratch", "emptyDir": null, "configMap": {"name": "absent"}}]}}',
+            "cluster.pod_patch={spec: {volumes: [{name: scratch, emptyDir: null, configMap: {name: absent}}]}}",
             "VolumeMissing",
         ),
         ('cluster.pod_patch={"spec": {"absent": 1}}', "Refused"),

@@ -1,0 +1,113 @@
+import contextlib
+import json
+
+import pytest
+import yaml
+from hypothesis import given
+from hypothesis import strategies as st
+
+from orchestrator.kubernetes.settings import ClusterSettings
+from orchestrator.spec import LaunchSpec, build_spec
+from workload.contract.errors import UsageError
+
+CLEAN = "nodes: 4\ngpus: 8\nstart_timeout: 90\nnamespace: no\nbenchmarks:\n  - name: allreduce\n    num_buckets: 10\n"
+AS_DATA = {
+    "nodes": 4,
+    "gpus": 8,
+    "start_timeout": 90,
+    "namespace": "no",
+    "benchmarks": [{"name": "allreduce", "num_buckets": 10}],
+}
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content, **more):
+        (path := tmp_path / "spec.yaml").write_bytes(content if isinstance(content, bytes) else content.encode())
+        return build_spec(path, **more)
+
+    return read
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        CLEAN.encode("utf-8-sig"),
+        CLEAN.encode("utf-16"),
+        CLEAN.replace("\n", "\r\n"),
+        f"---\n# é\n{CLEAN}...\n",
+        CLEAN.replace("_", "-").replace(": 4", ': "4"').replace(": 90", ": 1m30s").replace(": 10", ": 010"),
+        CLEAN.replace("namespace: no", "cluster: {<<: &base {namespace: no}}"),
+        json.dumps(AS_DATA, indent="\t"),
+    ],
+)
+def test_a_file_as_people_save_it_reads_like_a_clean_one(read, saved):
+    assert read(saved) == read(CLEAN)
+    assert (read(saved).cluster.namespace, read(saved).benchmarks[0].num_buckets) == ("no", 10)
+
+
+def test_yamls_traps_stay_text(read):
+    assert read("cluster:\n  env: {A: no, B: 1.10, C: 010, D: 1:30}").cluster.env == {
+        "A": "no",
+        "B": "1.10",
+        "C": "010",
+        "D": "1:30",
+    }
+
+
+@pytest.mark.parametrize(
+    ("content", "said"),
+    [
+        ("", "is empty"),
+        ("nodes: 1\nnodes: 2", "spec.yaml:2: nodes is already set on line 1"),
+        ("cluster:\n\tkind: job", "spec.yaml:2: .*tabs"),
+        ("gpus: 8\nprocs: 2", "procs: is for nodes without GPUs"),
+        ("storage: s3://bucket", "s3:// is not known"),
+        ("kind: job\nmax_restarts: 1", "needs a JobSet"),
+        ("cluster: {env: {NODE_RANK: 1}}", "is set by the launcher"),
+        ("cluster: {labels: {team: a b}}", "cluster.labels.team: 'a b' is not a label's value"),
+        ("pip_index_url: https://me:hunter2@mirror", "^(?!.*hunter2).*secret_env"),
+        ("# é".encode("latin-1"), "Save the file as UTF-8"),
+        ("#" * 300_000, "at most 256 KiB"),
+        ("a: &0 [1]\n" + "".join(f"a{n}: &{n + 1} [{f'*{n}, ' * 9}]\n" for n in range(12)), "aliases expanded"),
+    ],
+    ids=lambda value: repr(value)[:30],
+)
+def test_a_bad_file_is_refused_with_its_cause(read, content, said):
+    with pytest.raises(UsageError, match=said):
+        read(content)
+
+
+def test_set_wins_over_a_flag_and_a_flag_over_the_file(read):
+    flags = {"nodes": "2", "namespace": "flag", "procs": "3"}
+    spec = read(
+        CLEAN,
+        flags=flags,
+        assignments=["cluster.namespace=set", "allreduce.num-buckets=7"],
+        benchmarks=["tensor_io", "allreduce"],
+    )
+    assert (spec.nodes, spec.gpus, spec.procs, spec.cluster.namespace) == (2, None, 3, "set")
+    assert ([options.name for options in spec.benchmarks], spec.benchmarks[1].num_buckets) == (
+        ["tensor-io", "allreduce"],
+        7,
+    )
+
+
+KEYS = st.sampled_from([*LaunchSpec.model_fields, *ClusterSettings.model_fields, "name", "num_buckets", "", "<<"])
+VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=8) | st.just("allreduce"),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(KEYS, inner, max_size=4),
+    max_leaves=10,
+)
+
+
+@given(
+    st.dictionaries(KEYS, VALUES, max_size=4),
+    st.dictionaries(KEYS, VALUES, max_size=3),
+    st.lists(st.tuples(KEYS, KEYS, st.text(max_size=5)), max_size=2),
+)
+def test_any_spec_is_read_or_refused_and_never_crashes(tmp_path_factory, top, cluster, assigned):
+    (path := tmp_path_factory.getbasetemp() / "any.yaml").write_text(yaml.safe_dump({"cluster": cluster} | top))
+    with contextlib.suppress(UsageError):
+        spec = build_spec(path, assignments=[f"{head}.{key}={value}" for head, key, value in assigned])
+        assert json.loads(json.dumps(spec.for_record()))["nodes"] >= 1

@@ -1,0 +1,124 @@
+"""How nodes find each other, and how a run ends when they do not stay together."""
+
+import json
+import signal
+import socket
+
+import psutil
+import pytest
+
+from orchestrator.local.run import plan_local
+from orchestrator.spec import build_spec
+from tests.commands import free_port
+from workload.contract.collector import Collector
+
+QUICK = ("allreduce", "--num-epochs", 1, "--bucket-size", 10)
+WAIT = "import time; print('waiting', flush=True); time.sleep(600)"
+
+
+def test_with_no_variables_it_is_one_node_and_says_that_it_is_on_the_cpu(commands):
+    run, collector = commands.workload(*QUICK, "--store", "kept"), Collector()
+    for line in run.stdout.splitlines():
+        collector.feed(line)
+    stored = commands.orchestrator("show", "--store", "kept", "--json").record
+    assert "No GPU is visible, so this ran on the CPU." in run.stdout
+    assert collector.is_whole and collector.events[0].run_id == stored["run_id"]
+    assert [each["metric"] for each in stored["measurements"]] == ["time"] and "busbw" in stored["absent"][0]["metrics"]
+
+
+def test_gpus_asked_for_and_not_visible_are_an_error(commands):
+    assert (
+        commands.workload(*QUICK, "--json", env={"NUM_DEVICES": 8}, exit_code=1).failure["reason"] == "GpusNotVisible"
+    )
+
+
+@pytest.mark.parametrize(
+    ("args", "env", "said"),
+    [
+        (["allreduce", "--num-bukets", 2], {"NODE_RANK": 1}, ["Did you mean --num-buckets?", "NUM_NODES is not set"]),
+        (["--procs", 2], {"NUM_DEVICES": 8}, ["procs is 2 and NUM_DEVICES is 8"]),
+        (["--nodes", 4], {}, ["asks for 4 nodes, but the variables make it 1"]),
+    ],
+)
+def test_bad_input_is_refused_before_anything_starts(commands, args, env, said):
+    stderr = commands.workload(*args, env=env, exit_code=2).stderr
+    assert all(each in stderr for each in said)
+
+
+def test_two_nodes_under_torchrun(commands):
+    shared = ["--nnodes", 2, "--nproc-per-node", 2, "--master-addr", "127.0.0.1", "--master-port", free_port()]
+    nodes = [
+        commands.start("torch.distributed.run", *shared, "--node-rank", n, "-m", "workload", *QUICK, "--json")
+        for n in (0, 1)
+    ]
+    assert nodes[0].wait().record["environment"]["world_size"] == 4
+    assert nodes[1].wait().stdout == ""
+
+
+def test_a_node_names_what_it_waited_for(commands):
+    env = {"COORDINATOR_ADDRESS": "127.0.0.1", "MASTER_PORT": (port := free_port()), "NUM_NODES": 3, "NODE_RANK": 2}
+    follower = commands.workload(*QUICK, "--start-timeout", 1, env=env, exit_code=1)
+    leader = commands.workload(*QUICK, "--start-timeout", 0.1, "--json", env=env | {"NODE_RANK": 0}, exit_code=1)
+    assert f"nothing listens at 127.0.0.1:{port}" in follower.stderr
+    assert leader.failure["reason"] == "RendezvousTimeout" and "missing: 0-2" in leader.failure["message"]
+
+
+def test_a_port_in_use_is_named(commands):
+    with socket.create_server(("127.0.0.1", 0)) as holder:
+        run = commands.workload(*QUICK, "--json", env={"MASTER_PORT": holder.getsockname()[1]}, exit_code=1)
+    assert run.failure["reason"] == "PortUnavailable"
+
+
+def test_nodes_that_were_given_different_work_do_not_run_it(commands):
+    env = {"COORDINATOR_ADDRESS": f"127.0.0.1:{free_port()}", "NUM_NODES": 2}
+    nodes = [commands.start("workload", *QUICK, "--seed", n, "--json", env=env | {"NODE_RANK": n}) for n in (0, 1)]
+    assert (
+        nodes[0].wait(1).failure["reason"] == "NodesDisagree"
+        and "other benchmarks or options" in nodes[1].wait(1).stderr
+    )
+
+
+def test_a_killed_node_ends_the_run_and_leaves_no_process(commands):
+    commands.plant(WAIT)
+    leader, follower = (node.wait_for("waiting") for node in commands.nodes(2, "allreduce", "tensor-io", "--json"))
+    processes = [
+        child for node in (leader, follower) for child in psutil.Process(node.popen.pid).children(recursive=True)
+    ]
+    follower.popen.kill()
+    assert (leader.wait(1).failure["reason"], leader.failure["node_rank"]) == ("NodeLost", 1)
+    assert [each["name"] for each in leader.record["benchmarks"]] == ["allreduce"]
+    assert [each for each in psutil.wait_procs(processes, timeout=10)[1] if each.status() != psutil.STATUS_ZOMBIE] == []
+
+
+def test_the_timeout_ends_the_run_with_stacks_and_removes_its_files(commands):
+    commands.plant(WAIT)
+    failure = commands.workload("tensor-io", "allreduce", "--timeout", 4, "--json", exit_code=1).failure
+    assert (failure["reason"], failure["benchmark"], failure["log"][0]) == ("Timeout", "tensor-io", "rank 0:")
+    assert list(commands.scratch.iterdir()) == []
+
+
+@pytest.mark.parametrize("how", ["interrupt", "cancel"])
+def test_a_local_launch_can_be_cancelled(commands, how):
+    commands.plant(WAIT)
+    run = commands.start("orchestrator", "launch", "allreduce", "--local", "--json").wait_for("Running allreduce")
+    processes = psutil.Process(run.popen.pid).children(recursive=True)
+    if how == "cancel":
+        assert "cancelled" in commands.orchestrator("cancel", "latest").stdout
+    else:
+        run.popen.send_signal(signal.SIGINT)
+    assert (run.wait(130).record["status"], run.failure["benchmark"]) == ("cancelled", "allreduce")
+    assert [each for each in psutil.wait_procs(processes, timeout=10)[1] if each.status() != psutil.STATUS_ZOMBIE] == []
+
+
+def test_a_fall_back_to_sockets_fails_a_run_on_a_fast_network(commands):
+    """The planted lines stand in for NCCL's log."""
+    log = "h:1:1 [0] NCCL INFO NCCL version 2.28.7+cuda12.6\nh:1:1 [0] NCCL INFO Using network Socket"
+    commands.plant(f"import time; print({log!r}); time.sleep(5)")
+    handover = plan_local(build_spec(benchmarks=["allreduce"])).model_copy(update={"needs_fast_network": True})
+    run = commands.workload(
+        env={"WORKLOAD_LAUNCH": handover.model_copy(update={"store": "kept"}).model_dump_json()}, exit_code=1
+    )
+    record = json.loads((commands.folder / "kept" / handover.opening.run_id / "rank0.json").read_text())
+    assert record["failure"]["reason"] == "SlowNetwork" and "--allow-slow-network" in record["failure"]["advice"]
+    assert (record["environment"]["nccl"], record["environment"]["nccl_transport"]) == ("2.28.7", "Socket")
+    assert "NCCL INFO" not in run.stderr

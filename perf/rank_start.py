@@ -4,7 +4,12 @@ import sys
 
 from perf.compare import alternate, print_figures, ratio, seconds_of
 
-BARE = "import torch, torch.distributed as d; d.init_process_group('gloo'); d.all_reduce(torch.ones(1)); d.destroy_process_group()"
+BARE = """
+import torch, torch.distributed as dist
+dist.init_process_group("gloo")
+dist.all_reduce(torch.ones(1))
+dist.destroy_process_group()
+"""
 OURS = ["workload", "allreduce", "--procs", "8", "--num-epochs", "1", "--num-buckets", "1", "--bucket-size", "1"]
 TORCHRUN = [
     "torch.distributed.run",

@@ -1,0 +1,12 @@
+# orchestrator launch -f examples/spec.yaml
+nodes: 4
+gpus: 8
+storage: gs://my-bucket/bench
+timeout: 30m
+cluster:
+  service_account: benchmarks
+benchmarks:
+  - name: allreduce
+    num_buckets: 64
+    bucket_size: 6553600
+  - name: checkpoint

@@ -61,7 +61,7 @@ def _deleted(view: View) -> Failure | None:
 @_rule
 def _out_of_time(view: View) -> Failure | None:
     ended = view.top.condition("FailureTarget", "Failed")
-    if "DeadlineExceeded" in (ended and ended.reason, *(event.reason for event in view.events)):
+    if "DeadlineExceeded" in (ended and ended.reason, *(event.reason for event in view.job_events)):
         message = "Kubernetes ended the run at its deadline, which is --start-timeout plus --timeout."
         return Failure(
             reason="Timeout", message=message, advice="Raise them, or stay attached to see what takes the time."
@@ -250,7 +250,7 @@ def _network_not_made(view: View) -> Failure | None:
 
 @_rule
 def _not_created(view: View) -> Failure | None:
-    for event in view.events if len(view.pods) < view.top.nodes and not view.top.is_suspended else ():
+    for event in view.job_events if len(view.pods) < view.top.nodes and not view.top.is_suspended else ():
         is_passing = re.search(r"Operation cannot be fulfilled|already exists|status unknown for quota", event.message)
         if event.reason in ("FailedCreate", "JobCreationFailed", "HeadlessServiceCreationFailed") and not is_passing:
             return refusal(event.message)
@@ -282,7 +282,7 @@ def _seen_from_afar(view: View) -> Failure | None:
     ended = view.top.condition("FailureTarget", "Failed")
     texts = [
         *([ended.message] if ended else []),
-        *(each.message for each in view.events if each.reason == "PodFailurePolicy"),
+        *(each.message for each in view.job_events if each.reason == "PodFailurePolicy"),
     ]
     job = re.escape(names.job_name(view.top.run_id, view.top.kind))
     if named := re.search(rf"{job}-(\d+)-\w+ has condition DisruptionTarget", " ".join(texts)):
@@ -290,7 +290,7 @@ def _seen_from_afar(view: View) -> Failure | None:
             reason="Evicted", message="The pod was evicted or preempted.", node_rank=int(named[1]), advice=_RUN_AGAIN
         )
     told = (read_termination_message(pod.workload.message) for pod in _failed_pods(view))
-    lost = next((each for each in told if each and each.reason == "NodeLost"), None)
+    lost = next((each for each in told if each and each.reason in ("NodeLost", "NodeStopped")), None)
     deleted = [pod for pod in view.pods if pod.deleted and (lost is None or pod.index == lost.node_rank)]
     if first := min(deleted, key=lambda pod: pod.deleted or 0, default=None):
         return _of(first, "PodDeleted", f"Someone or something deleted the pod {first.name}.", _RUN_AGAIN)

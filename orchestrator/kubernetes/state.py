@@ -7,7 +7,7 @@ from orchestrator.kubernetes.diagnosis import DISRUPTIONS, diagnose
 from orchestrator.kubernetes.scheduling import reason_to_wait, unschedulable
 from orchestrator.kubernetes.view import Pod, View
 from workload.contract.record import Failure
-from workload.contract.units import counted, format_duration, format_ranks
+from workload.contract.units import counted, format_duration, numbered
 
 
 class Phase(Enum):
@@ -58,7 +58,7 @@ def _obstacle(view: View, missing_nodes: list[int]) -> str:
     if len(pods) < total:
         return "Creating the pods"
     if stuck := unschedulable(view):
-        return f"Scheduling {_nodes(stuck)}: {reason_to_wait(view)}"
+        return f"Scheduling {numbered('node', (pod.index for pod in stuck))}: {reason_to_wait(view)}"
     if any(pod.node is None for pod in pods):
         return "Scheduling the pods"
     waiting = {pod.uid for pod in pods if not pod.has_started}
@@ -66,15 +66,15 @@ def _obstacle(view: View, missing_nodes: list[int]) -> str:
         view.pod_events("Pulling", "FailedMount", "FailedAttachVolume", "FailedCreatePodSandBox")
     ):
         if pod.uid in waiting and f'configmap "{view.top.name}"' not in event.message:
-            return event.message if event.reason == "Pulling" else f"Waiting on {_nodes([pod])}: {event.message}"
-    return "Starting the containers" if waiting else f"Rendezvous: waiting for nodes {format_ranks(missing_nodes)}"
+            return event.message if event.reason == "Pulling" else f"Waiting on node {pod.index}: {event.message}"
+    return "Starting the containers" if waiting else f"Rendezvous: waiting for {numbered('node', missing_nodes)}"
 
 
 def _start_timeout(view: View, started: list[Pod], missing_nodes: list[int], obstacle: str, limit: float) -> Failure:
     absent = sorted(set(range(view.top.nodes)) - {pod.index for pod in started})
     late = absent or missing_nodes
     node = next((pod.node for pod in view.pods if pod.index == late[0]), None)
-    which = f"{'nodes' if late[1:] else 'node'} {format_ranks(late)}"
+    which = numbered("node", late)
     if absent:
         message = f"After {format_duration(limit)}, {which} had not started. {obstacle.rstrip('.')}."
         advice = "If that just needs more time, raise --start-timeout."
@@ -82,7 +82,3 @@ def _start_timeout(view: View, started: list[Pod], missing_nodes: list[int], obs
     message = f"After {format_duration(limit)}, every pod was running, and {which} had not joined."
     advice = "Check cluster DNS, and that no NetworkPolicy stops traffic between the pods; or raise --start-timeout."
     return Failure(reason="RendezvousTimeout", message=message, advice=advice, node_rank=late[0], node=node)
-
-
-def _nodes(pods: list[Pod]) -> str:
-    return f"{'nodes' if pods[1:] else 'node'} {format_ranks(pod.index for pod in pods)}"

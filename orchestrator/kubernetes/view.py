@@ -72,6 +72,7 @@ class Pod:
     uid: str
     index: int
     attempt: int
+    job_uid: str | None
     created: float
     # When its deletion was asked for.
     deleted: float | None
@@ -97,6 +98,7 @@ class Pod:
             uid=meta["uid"],
             index=int(meta.get("annotations", {}).get(names.INDEX_ANNOTATION, 0)),
             attempt=int(meta.get("labels", {}).get(names.ATTEMPT_LABEL, 0)),
+            job_uid=next((owner["uid"] for owner in meta.get("ownerReferences", ())), None),
             created=timestamp(meta["creationTimestamp"]) or 0,
             deleted=deadline and deadline - meta.get("deletionGracePeriodSeconds", 0),
             node=data["spec"].get("nodeName"),
@@ -263,6 +265,16 @@ class View:
     @property
     def node_0(self) -> Pod | None:
         return next((pod for pod in self.pods[:1] if pod.index == 0), None)
+
+    @cached_property
+    def job_events(self) -> list[Event]:
+        """About this attempt's Job, whose name earlier attempts had too, or about its JobSet."""
+        own_names = (self.top.name, names.job_name(self.top.run_id, self.top.kind))
+        events = [each for each in self.events if each.about in own_names and each.last >= self.top.admitted - 1]
+        if self.top.restarts == 0:
+            return events
+        jobs = {pod.job_uid for pod in self.pods}
+        return [each for each in events if each.about_uid in jobs or (not jobs and each.reason == "FailedCreate")]
 
     def pod_events(self, *reasons: str) -> list[tuple[Pod, Event]]:
         """Oldest first."""

@@ -66,18 +66,27 @@ def test_attach_after_the_launcher_was_killed(user):
     user.wait_until_clean()
 
 
-def test_results_outlive_rank_0s_pod_when_another_node_fails(user):
-    detached = user.launch(
-        *TWO, "--nodes", 2, "--detach", *user.planting("assert (options.name, harness.rank) != ('tensor-io', 1)")
+@pytest.mark.parametrize(("how", "culprit", "reason"), [("crash", 1, "ContainerFailed"), ("eviction", 0, "Evicted")])
+def test_results_outlive_rank_0s_pod_with_nobody_attached(user, how, culprit, reason):
+    crash = "os.kill(multiprocessing.parent_process().pid, 9)" if how == "crash" else "None"
+    planted = user.planting(
+        f"import multiprocessing, time\nif options.name == 'tensor-io': harness.rank and {crash}; time.sleep(600)",
+        # Nothing in a container can kill its first process.
+        command=["sh", "-c", "python -m workload; exit $?"] if how == "crash" else ["python", "-m", "workload"],
     )
+    detached = user.launch(*TWO, "--nodes", 2, "--kind", "job", "--detach", *planted)
     assert "lasts 24h" in detached.stderr
-    name = user.pod(0)["metadata"]["name"]
+    first, second = (user.pod(index)["metadata"]["name"] for index in (0, 1))
+    if how == "eviction":
+        wait_until(
+            lambda: "Starting tensor-io" in user.kubectl("logs", second, check=False).stdout, "tensor-io", interval=1
+        )
+        user.evict(0)
     user.wait_until_finished()
-    user.kubectl("delete", "pod", name, "--ignore-not-found")
-    wait_until(lambda: user.get("pods"), "a pod to remain")
+    wait_until(lambda: user.get("pod", first) is None, "rank 0's pod to be deleted")
 
-    record = user.commands.orchestrator("attach", json.loads(detached.stdout)["run_id"], "--json", exit_code=1).record
-    assert (record["failure"]["reason"], record["failure"]["rank"]) == ("PythonError", 1)
+    record = user.commands.orchestrator("attach", detached.record["run_id"], "--json", exit_code=1).record
+    assert (record["failure"]["reason"], record["failure"]["node_rank"]) == (reason, culprit)
     assert find(record, "busbw")["value"] > 0
 
 

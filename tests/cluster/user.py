@@ -64,11 +64,11 @@ class User:
         self.wait_until_clean()
         return run.failure
 
-    def planting(self, code):
+    def planting(self, code, **container):
         """Flags that make every rank run this code just before its benchmark."""
         data = {"sitecustomize.py": planted_source(code)}
         self.apply({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "planted"}, "data": data})
-        container = {"name": "workload", "volumeMounts": [{"name": "planted", "mountPath": "/planted"}]}
+        container |= {"name": "workload", "volumeMounts": [{"name": "planted", "mountPath": "/planted"}]}
         patch = {
             "spec": {"containers": [container], "volumes": [{"name": "planted", "configMap": {"name": "planted"}}]}
         }

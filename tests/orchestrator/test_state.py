@@ -48,14 +48,17 @@ STUCK = pod(1, conditions=[condition("PodScheduled", False, "Unschedulable", "0/
 
 
 @pytest.fixture
-def state(rendered):
-    (data,) = rendered(nodes=2, gpus=8, max_restarts=1, image="i")
+def top(rendered):
+    return rendered(nodes=2, gpus=8, max_restarts=1, image="i")[0]
 
+
+@pytest.fixture
+def state(top):
     def state(seconds, pods, events=(), status=None, suspend=False, **answers):
-        top = data | {"metadata": data["metadata"] | {"creationTimestamp": at(0)}, "status": status}
-        top["spec"] = data["spec"] | {"suspend": suspend}
+        data = top | {"metadata": top["metadata"] | {"creationTimestamp": at(0)}, "status": status}
+        data["spec"] = top["spec"] | {"suspend": suspend}
         return derive(
-            View(START + seconds, Top(top), pods, list(events), **{"capacity": Capacity("None free.")} | answers), []
+            View(START + seconds, Top(data), pods, list(events), **{"capacity": Capacity("None free.")} | answers), []
         )
 
     return state
@@ -156,6 +159,9 @@ def test_passing_trouble_on_a_new_node_is_waited_out(state):
     assert state(100, [throttled, late], [replace(no_driver, last=START + 90)]).failure.reason == "VolumeMissing"
 
 
-def test_kubernetes_deadline_is_a_timeout(state):
+def test_a_jobs_events_count_only_for_their_own_attempt(state, top):
+    job = f"{top['metadata']['name']}-w-0"
     pods = [pod(index, RUNNING, deleted=5000) for index in (0, 1)]
-    assert state(5000, pods, [Event("job", "uid", "DeadlineExceeded", "", 0, 0)]).failure.reason == "Timeout"
+    deadline = Event(job, "first", "DeadlineExceeded", "", START + 5000, START + 5000)
+    assert state(5000, pods, [deadline]).failure.reason == "Timeout"
+    assert state(5001, pods, [deadline], status={"restarts": 1}).phase == Phase.STARTING

@@ -19,7 +19,7 @@ KUBERNETES_TERMINATION_LOG = "/dev/termination-log"
 TERMINATION_MESSAGE_BYTES = 3000
 # A node's exit code when the run could go on after a restart, and the reasons that it stands for.
 DISRUPTED = 75
-DISRUPTION_REASONS = ("NodeLost", "CoordinatorLost", "Cancelled")
+DISRUPTION_REASONS = ("NodeLost", "NodeStopped", "CoordinatorLost", "Cancelled")
 
 
 class Handover(BaseModel):

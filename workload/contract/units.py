@@ -89,5 +89,11 @@ def format_ranks(ranks: Iterable[int], most_runs: int = 12) -> str:
     return f"{shown} and {hidden} more" if hidden else shown
 
 
+def numbered(noun: str, numbers: Iterable[int]) -> str:
+    """node 3, or nodes 0-2, 7"""
+    listed = set(numbers)
+    return f"{noun}{'s' if len(listed) > 1 else ''} {format_ranks(listed)}"
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count} {noun}" + ("" if count == 1 else "es" if noun.endswith("s") else "s")

@@ -69,7 +69,7 @@ class Agent:
             )
             return End(status="failed", failure=facts if isinstance(facts, Failure) else failure)
         except asyncio.CancelledError:
-            self._link.send(Leaving(why="was told to stop"))
+            self._link.send(Leaving(why="was told to stop", was_told=True))
             raise
         finally:
             await self._stop()

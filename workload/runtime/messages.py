@@ -71,6 +71,7 @@ class Stopped(_Message):
 class Leaving(_Message):
     kind: Literal["leaving"] = "leaving"
     why: str
+    was_told: bool = False
 
 
 class Run(_Message):

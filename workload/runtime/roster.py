@@ -61,7 +61,11 @@ class Roster:
         if isinstance(message, Leaving):
             self.members.pop(member.hello.node_rank, None)
             advice = "See that node's log. If it was evicted or preempted, run again."
-            raise member.error("NodeLost", f"Node {member.hello.node_rank} {message.why}.", advice)
+            raise member.error(
+                "NodeStopped" if message.was_told else "NodeLost",
+                f"Node {member.hello.node_rank} {message.why}.",
+                advice,
+            )
         return member, message
 
     def located(self, failure: Failure, reporter: Member) -> Failure:

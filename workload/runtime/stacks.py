@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping
 
-from workload.contract.units import format_ranks
+from workload.contract.units import numbered
 
 _FRAME = re.compile(r'File "(.*)", line (\S+) in (.*)')
 _FRAMES_SHOWN = 8
@@ -31,7 +31,7 @@ def group_ranks(stacks: Mapping[int, list[str]]) -> list[tuple[list[int], tuple[
 def describe_groups(groups: list[tuple[list[int], tuple[str, ...]]]) -> list[str]:
     lines = []
     for ranks, frames in groups[:_GROUPS_SHOWN]:
-        lines.append(f"{'ranks' if ranks[1:] else 'rank'} {format_ranks(ranks)}:")
+        lines.append(f"{numbered('rank', ranks)}:")
         lines += [f"  {frame}" for frame in frames[:_FRAMES_SHOWN]]
     if hidden := groups[_GROUPS_SHOWN:]:
         lines.append(f"and {len(hidden)} more different stacks")

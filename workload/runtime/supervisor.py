@@ -19,12 +19,12 @@ from workload.runtime.assignment import Assignment
 from workload.runtime.console import Console
 from workload.runtime.coordinator import Coordinator
 from workload.runtime.devices import examine_node
+from workload.runtime.leaving import seconds_to_wait
 from workload.runtime.messages import End, Hello, NodeFacts
 from workload.runtime.publisher import Publisher, repeat_results
 
 # A node that cannot take part tells node 0 if it is there, and does not hold its GPUs to wait for it.
 _TRY_TO_TELL_SECONDS = 3
-_LINGER_SECONDS = 20
 _CANCELLED = End(status="cancelled", failure=Failure(reason="Cancelled", message="The node was told to stop."))
 
 
@@ -56,18 +56,13 @@ class _Supervisor:
         if end.failure:
             failure = Failure.model_validate(self._console.redactor.data(end.failure.model_dump()))
             write_termination_message(failure, self._assignment.environ)
-        if self._should_linger(end):
+        was_told = self._told_to_stop.is_set()
+        if self._agent and (
+            seconds := seconds_to_wait(self._assignment, end, was_told, _calls_for_restart(self._assignment, end))
+        ):
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._told_to_stop.wait(), _LINGER_SECONDS)
+                await asyncio.wait_for((asyncio.Event() if was_told else self._told_to_stop).wait(), seconds)
         return end
-
-    def _should_linger(self, end: End) -> bool:
-        """A Job is judged by its first failed pod, keeps that one, and deletes those still running."""
-        if _calls_for_restart(self._assignment, end):
-            # The lost node's own pod says whether this was a disruption or a crash.
-            return True
-        follows_node_0 = self._placement.node_rank > 0 and self._agent is not None and self._assignment.on_kubernetes
-        return follows_node_0 and end.failure is not None and end.failure.reason != "CoordinatorLost"
 
     async def _lead(self) -> End:
         publisher = Publisher(self._assignment, self._console)

@@ -277,24 +277,43 @@ def _no_node_fits(view: View) -> Failure | None:
 
 
 @_rule
-def _seen_from_afar(view: View) -> Failure | None:
-    """The pod at fault is gone, and only the Job's condition, a peer or the order of deletions tells of it."""
+def _disrupted_and_gone(view: View) -> Failure | None:
+    """The pod is no longer there to ask, but the Job's condition or an event names it."""
     ended = view.top.condition("FailureTarget", "Failed")
-    texts = [
-        *([ended.message] if ended else []),
-        *(each.message for each in view.job_events if each.reason == "PodFailurePolicy"),
-    ]
-    job = re.escape(names.job_name(view.top.run_id, view.top.kind))
-    if named := re.search(rf"{job}-(\d+)-\w+ has condition DisruptionTarget", " ".join(texts)):
-        return Failure(
-            reason="Evicted", message="The pod was evicted or preempted.", node_rank=int(named[1]), advice=_RUN_AGAIN
-        )
-    told = (read_termination_message(pod.workload.message) for pod in _failed_pods(view))
-    lost = next((each for each in told if each and each.reason in ("NodeLost", "NodeStopped")), None)
+    texts = [*([ended.message] if ended else []), *(each.message for each in view.job_events)]
+    pod_name = rf"{re.escape(names.job_name(view.top.run_id, view.top.kind))}-(\d+)-\w+"
+    for event in view.events if ended and view.top.restarts == 0 else ():
+        if event.reason == "Preempted" and (named := re.fullmatch(pod_name, event.about)):
+            message = f"The pod was preempted: {event.message}"
+            return Failure(reason="Preempted", message=message, node_rank=int(named[1]), advice=_RUN_AGAIN)
+    if named := re.search(f"{pod_name} has condition DisruptionTarget", " ".join(texts)):
+        return Failure(reason="Evicted", message="The pod was evicted.", node_rank=int(named[1]), advice=_RUN_AGAIN)
+    return None
+
+
+@_rule
+def _missed_by_peers(view: View) -> Failure | None:
+    lost = next(filter(None, map(_node_missed_by, _failed_pods(view))), None)
     deleted = [pod for pod in view.pods if pod.deleted and (lost is None or pod.index == lost.node_rank)]
     if first := min(deleted, key=lambda pod: pod.deleted or 0, default=None):
         return _of(first, "PodDeleted", f"Someone or something deleted the pod {first.name}.", _RUN_AGAIN)
-    if lost or ended is None:
-        return lost
-    advice = f"Its pods are gone. See `kubectl describe {view.top.kind} {view.top.name}`."
-    return Failure(reason="JobFailed", message=f"{ended.reason}: {ended.message}", advice=advice)
+    return lost
+
+
+def _node_missed_by(pod: Pod) -> Failure | None:
+    told = read_termination_message(pod.workload.message)
+    if told and told.reason in ("NodeLost", "NodeStopped"):
+        return told
+    # Nobody stopped this pod, so it is passing on what happened to node 0.
+    if told and pod.index and pod.deleted is None:
+        reason = "NodeStopped" if told.reason == CANCELLED.reason else "NodeLost"
+        return Failure(reason=reason, message=told.message, benchmark=told.benchmark, node_rank=0, advice=_RUN_AGAIN)
+    return None
+
+
+@_rule
+def _failed_without_trace(view: View) -> Failure | None:
+    if ended := view.top.condition("FailureTarget", "Failed"):
+        advice = f"Its pods are gone. See `kubectl describe {view.top.kind} {view.top.name}`."
+        return Failure(reason="JobFailed", message=f"{ended.reason}: {ended.message}", advice=advice)
+    return None

@@ -66,7 +66,9 @@ def test_attach_after_the_launcher_was_killed(user):
     user.wait_until_clean()
 
 
-@pytest.mark.parametrize(("how", "culprit", "reason"), [("crash", 1, "ContainerFailed"), ("eviction", 0, "Evicted")])
+@pytest.mark.parametrize(
+    ("how", "culprit", "reason"), [("crash", 1, "ContainerFailed"), ("eviction", 0, "NodeStopped")]
+)
 def test_results_outlive_rank_0s_pod_with_nobody_attached(user, how, culprit, reason):
     crash = "os.kill(multiprocessing.parent_process().pid, 9)" if how == "crash" else "None"
     planted = user.planting(

@@ -83,4 +83,4 @@ def finish_with(record: Record, as_json: bool) -> NoReturn:
     elif record.failure:
         print(describe_failure(record.failure), file=sys.stderr)
     print_record(record, as_json)
-    raise typer.Exit(ExitCode.of(record.status))
+    raise typer.Exit(ExitCode.of(record.status, has_findings=bool(record.suspects)))

@@ -9,10 +9,14 @@ class ExitCode(IntEnum):
     SUCCESS = 0
     FAILED = 1
     USAGE = 2
+    # The command worked, and found something wrong: a suspect, a regression or a missed threshold.
+    FINDING = 3
     INTERRUPTED = 130
 
     @classmethod
-    def of(cls, status: str) -> "ExitCode":
+    def of(cls, status: str, has_findings: bool = False) -> "ExitCode":
+        if status == "succeeded" and has_findings:
+            return cls.FINDING
         return {"succeeded": cls.SUCCESS, "cancelled": cls.INTERRUPTED}.get(status, cls.FAILED)
 
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from workload.contract.record import Absence, BenchmarkOutcome, Failure, Measurement, Record, Status
+from workload.contract.record import Absence, BenchmarkOutcome, Failure, Measurement, Record, Status, Suspect
 
 
 class _Event(BaseModel):
@@ -28,6 +28,7 @@ class Measured(_Event):
     kind: Literal["measured"] = "measured"
     measurements: list[Measurement] = Field(default_factory=list)
     absent: list[Absence] = Field(default_factory=list)
+    suspects: list[Suspect] = Field(default_factory=list)
 
 
 class Noticed(_Event):
@@ -79,6 +80,7 @@ def apply_events(opening: Record, events: Iterable[Event]) -> Record:
             case Measured():
                 record.measurements += event.measurements
                 record.absent += event.absent
+                record.suspects += event.suspects
             case Noticed() if event.text not in record.notices:
                 record.notices.append(event.text)
             case Attached():

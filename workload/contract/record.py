@@ -48,6 +48,28 @@ class Absence(RecordPart):
     reason: str
 
 
+class Suspect(RecordPart):
+    """Hardware that did worse than its like, and again when it was retested."""
+
+    benchmark: str
+    # node, device (some of a node's GPUs or processes) or link (between the node and its peer).
+    kind: str
+    # The metric that gave it away, or `unreachable`.
+    check: str
+    node: str
+    node_rank: int
+    # By local rank, and for GPUs what identifies each of them to the node's owner.
+    devices: list[int] = Field(default_factory=list)
+    gpus: list[str] = Field(default_factory=list)
+    peer: str | None = None
+    peer_node_rank: int | None = None
+    value: FiniteFloat | None = None
+    expected: FiniteFloat | None = None
+    unit: str | None = None
+    message: str
+    advice: str | None = None
+
+
 class BenchmarkOutcome(RecordPart):
     name: str
     status: Status
@@ -66,6 +88,7 @@ class Record(RecordPart):
     benchmarks: list[BenchmarkOutcome] = Field(default_factory=list)
     measurements: list[Measurement] = Field(default_factory=list)
     absent: list[Absence] = Field(default_factory=list)
+    suspects: list[Suspect] = Field(default_factory=list)
     notices: list[str] = Field(default_factory=list)
     # Files beside the record in its store.
     attachments: list[str] = Field(default_factory=list)

@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Sequence
-from itertools import groupby
 
 from workload.contract.events import BenchmarkEnded, Event, Measured, Noticed, Progress
-from workload.contract.record import Failure, Measurement, Params, Record
+from workload.contract.record import Failure, Measurement, Params, Record, Suspect
 from workload.contract.units import counted, format_duration, format_size, format_time, three_digits
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_SINGLE_CALLS = "single calls"
+_MOST_NODES_IN_MATRIX = 12
 
 
 def printable(text: str) -> str:
@@ -19,6 +20,8 @@ def printable(text: str) -> str:
 def summarize(record: Record) -> str:
     took = record.finished_at - record.started_at if record.finished_at else None
     headline = f"Run {record.run_id} {record.status}" + (f" ({format_duration(took.total_seconds())})" if took else "")
+    if record.suspects:
+        headline += f" and found {counted(len(record.suspects), 'suspect')}"
     sections = ["\n".join(filter(None, [headline, describe_hardware(record.environment)]))]
     names = [each.benchmark for each in record.measurements] + [each.benchmark for each in record.absent]
     for name in dict.fromkeys(names):
@@ -26,6 +29,7 @@ def summarize(record: Record) -> str:
     if record.measurements:
         sections.append("Medians of the slowest rank's times; ± is half their range. Every result was checked.")
     sections += [f"Note: {notice}" for notice in record.notices]
+    sections += map(describe_suspect, record.suspects)
     failures = [outcome.failure for outcome in record.benchmarks if outcome.failure != record.failure]
     sections += [describe_failure(failure) for failure in (*failures, record.failure) if failure]
     return printable("\n\n".join(sections))
@@ -50,6 +54,11 @@ def describe_failure(failure: Failure) -> str:
     return printable("\n".join([*lines, *([f"Next: {failure.advice}"] if failure.advice else [])]))
 
 
+def describe_suspect(suspect: Suspect) -> str:
+    lines = [f"SUSPECT: {suspect.message}", *(f"  {gpu}" for gpu in suspect.gpus)]
+    return printable("\n".join([*lines, *([f"Next: {suspect.advice}"] if suspect.advice else [])]))
+
+
 def describe_event(event: Event) -> str | None:
     """One line of live progress."""
     match event:
@@ -59,7 +68,12 @@ def describe_event(event: Event) -> str | None:
             return f"Note: {event.text}"
         case Measured(measurements=[first, *_]):
             values = ", ".join(f"{each.metric} {_value(each)}" for each in event.measurements)
-            return f"{first.benchmark} {next(iter(first.params.values()), '')}: {values}"
+            size = (
+                f" {_param('bytes', first.params['bytes'])}" if "op" in first.params and "bytes" in first.params else ""
+            )
+            return f"{first.benchmark} {next(iter(first.params.values()), '')}{size}: {values}"
+        case Measured(suspects=[suspect, *others]):
+            return f"SUSPECT: {suspect.message}" + (f" And {len(others)} more." if others else "")
         case BenchmarkEnded(outcome=outcome):
             cause = f": {outcome.failure.message.splitlines()[0]}" if outcome.failure else ""
             return f"{outcome.name} {outcome.status} after {format_duration(outcome.seconds)}{cause}"
@@ -75,8 +89,9 @@ def table(rows: Sequence[Sequence[str]], indent: str = "") -> str:
 def _benchmark_section(record: Record, name: str) -> str:
     measurements = [each for each in record.measurements if each.benchmark == name]
     lines = [name]
-    for keys, alike in groupby(measurements, lambda each: tuple(each.params)):
-        lines.append(_measurement_table(keys, list(alike)))
+    if measurements:
+        lines.append("\n\n".join(map(_measurement_table, _by_table(measurements))))
+    lines += filter(None, (_pair_matrix(record, each) for each in measurements))
     lines += dict.fromkeys(f"  {remark}" for each in measurements for remark in _remarks(each))
     for absence in record.absent:
         if absence.benchmark == name:
@@ -85,18 +100,51 @@ def _benchmark_section(record: Record, name: str) -> str:
     return "\n".join(lines)
 
 
-def _measurement_table(keys: Sequence[str], measurements: list[Measurement]) -> str:
-    metrics = list(dict.fromkeys(each.metric for each in measurements))
+def _by_table(measurements: list[Measurement]) -> list[list[Measurement]]:
+    """Neighbours share a table if they have the same params, or a metric in common and some params more or fewer."""
+    tables: list[list[Measurement]] = []
+    for each in measurements:
+        before = tables[-1] if tables else []
+        keys, last_keys = each.params.keys(), before[-1].params.keys() if before else None
+        is_variant = last_keys is not None and (keys <= last_keys or keys >= last_keys)
+        if keys == last_keys or (is_variant and any(other.metric == each.metric for other in before)):
+            before.append(each)
+        else:
+            tables.append([each])
+    return tables
+
+
+def _measurement_table(measurements: list[Measurement]) -> str:
+    keys = list(dict.fromkeys(key for each in measurements for key in each.params))
     rows: list[tuple[Params, dict[str, str]]] = []
     for each in measurements:
         if not rows or rows[-1][0] != each.params or each.metric in rows[-1][1]:
             rows.append((each.params, {}))
         rows[-1][1][each.metric] = _value(each)
+        if calls := each.details.get("single_calls"):
+            rows[-1][1][_SINGLE_CALLS] = f"{format_time(calls['min'])} to {format_time(calls['max'])}"
+    metrics = sorted(dict.fromkeys(name for _, values in rows for name in values), key=_SINGLE_CALLS.__eq__)
     body = [
-        [*(_param(key, params[key]) for key in keys), *(values.get(metric, "-") for metric in metrics)]
+        [*(_param(key, params.get(key, "-")) for key in keys), *(values.get(metric, "-") for metric in metrics)]
         for params, values in rows
     ]
     return table([[*keys, *metrics], *body], indent="  ")
+
+
+def _pair_matrix(record: Record, measurement: Measurement) -> str | None:
+    pairs, nodes = measurement.details.get("node_pairs"), record.environment.get("nodes", [])
+    if not pairs or not 1 < len(nodes) <= _MOST_NODES_IN_MATRIX:
+        return None
+    cells = {}
+    for first, second, forward, backward in zip(
+        *map(pairs.get, ("first", "second", "forward", "backward")), strict=True
+    ):
+        for ends, rate in ((first, second), forward), ((second, first), backward):
+            cells[ends] = "dead" if rate is None else three_digits(rate)
+    ranks = range(len(nodes))
+    rows = [[f"{row} {nodes[row]['name']}", *(cells.get((row, column), "-") for column in ranks)] for row in ranks]
+    heading = "  GB/s from each node (row) to each other, over their slowest pair of devices:"
+    return f"{heading}\n{table([['', *map(str, ranks)], *rows], indent='  ')}"
 
 
 def _param(key: str, value: bool | float | str) -> str:

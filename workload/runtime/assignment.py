@@ -67,5 +67,7 @@ class Assignment:
     @property
     def work_digest(self) -> str:
         """Equal on nodes that were given the same work."""
-        work = [self.spec.seed, [options.model_dump(mode="json") for options in self.spec.benchmarks]]
+        # Each node may write its own file.
+        benchmarks = [options.model_dump(mode="json", exclude={"output"}) for options in self.spec.benchmarks]
+        work = [self.spec.seed, benchmarks]
         return hashlib.sha256(json.dumps(work, sort_keys=True).encode()).hexdigest()[:16]

@@ -1,8 +1,9 @@
 """The only place where a benchmark's time is read."""
 
+import itertools
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -51,9 +52,21 @@ class Clock:
             self._barrier()
             self._on_sample()
 
+    @property
+    def own_samples(self) -> list[float]:
+        """This rank's times alone."""
+        return self._seconds[self._warmup :]
+
+    def medians_by_group(self, own_group: int, groups: int) -> list[float]:
+        """Each group's median, a sample being the time of that group's slowest rank. All ranks must call it."""
+        slowest = torch.zeros(groups, len(self.own_samples), dtype=torch.float64)
+        slowest[own_group] = torch.tensor(self.own_samples, dtype=torch.float64)
+        dist.all_reduce(slowest, dist.ReduceOp.MAX)
+        return [statistics.median(samples) for samples in slowest.tolist()]
+
     def timing(self) -> Timing:
         """Combines all ranks' times, so all must call it."""
-        own = torch.tensor(self._seconds[self._warmup :], dtype=torch.float64)
+        own = torch.tensor(self.own_samples, dtype=torch.float64)
         slowest, total = own.clone(), own.clone()
         dist.all_reduce(slowest, dist.ReduceOp.MAX)
         dist.all_reduce(total)
@@ -66,3 +79,24 @@ class Clock:
             "mean_over_ranks": statistics.median(total.tolist()) / dist.get_world_size(),
         }
         return Timing(slowest.tolist(), details)
+
+
+def time_each(calls: Sequence[Callable[[], object]], device: torch.device) -> list[float]:
+    """Makes the calls back to back, and returns the slowest rank's time for each. All ranks must call it."""
+    if device.type == "cuda":
+        events = [torch.cuda.Event(enable_timing=True) for _ in range(len(calls) + 1)]
+        events[0].record()
+        for call, event in zip(calls, events[1:], strict=True):
+            call()
+            event.record()
+        torch.cuda.synchronize(device)
+        seconds = [before.elapsed_time(after) / 1000 for before, after in itertools.pairwise(events)]
+    else:
+        moments = [time.perf_counter()]
+        for call in calls:
+            call()
+            moments.append(time.perf_counter())
+        seconds = [after - before for before, after in itertools.pairwise(moments)]
+    slowest = torch.tensor(seconds, dtype=torch.float64)
+    dist.all_reduce(slowest, dist.ReduceOp.MAX)
+    return slowest.tolist()

@@ -1,6 +1,6 @@
 """Seeded data for benchmarks, and the checks of what comes back."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 
@@ -66,6 +66,27 @@ def check_pattern(flat: torch.Tensor, pattern: torch.Tensor, what: str, offset: 
             check_equal(piece, expected.repeat(len(periods) + 1)[: len(piece)], what, start)
 
 
+def fill_rows(rows: torch.Tensor, pattern: torch.Tensor, offsets: torch.Tensor) -> None:
+    """`fill_with_pattern` for many rows at once, each with its own offset."""
+    for _, block, starts in _row_blocks(rows, pattern, offsets):
+        periods, rest = _split_rows(block)
+        if periods.numel():
+            periods.copy_(starts[:, None])
+        rest.copy_(starts[:, : rest.shape[1]])
+
+
+def check_rows(rows: torch.Tensor, pattern: torch.Tensor, offsets: torch.Tensor, name: Callable[[int], str]) -> None:
+    for first, block, starts in _row_blocks(rows, pattern, offsets):
+        periods, rest = _split_rows(block)
+        is_known_right = (
+            len(block) > 1
+            and torch.equal(rest, starts[:, : rest.shape[1]])
+            and (not periods.numel() or torch.equal(periods, starts[:, None].expand_as(periods)))
+        )
+        for row in range(first, first + len(block)) if not is_known_right else ():
+            check_pattern(rows[row], pattern, name(row), int(offsets[row]))
+
+
 def check_equal(found: torch.Tensor, expected: torch.Tensor, what: str, first_index: int = 0) -> None:
     advice = "No time is reported for wrong data. Suspect this node's memory, network or storage, and run again."
     if found.shape != expected.shape or found.dtype != expected.dtype:
@@ -86,3 +107,19 @@ def check_equal(found: torch.Tensor, expected: torch.Tensor, what: str, first_in
 def _split(flat: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     whole = len(flat) // PERIOD * PERIOD
     return flat[:whole].view(-1, PERIOD), flat[whole:]
+
+
+def _split_rows(rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    periods = rows.shape[1] // PERIOD
+    return rows[:, : periods * PERIOD].unflatten(1, (periods, PERIOD)), rows[:, periods * PERIOD :]
+
+
+def _row_blocks(
+    rows: torch.Tensor, pattern: torch.Tensor, offsets: torch.Tensor
+) -> Iterator[tuple[int, torch.Tensor, torch.Tensor]]:
+    """A block's first row number, its rows, and how each of them should start, up to one period."""
+    width, twice = rows.shape[1], pattern.repeat(2)
+    positions, shifts = torch.arange(min(width, PERIOD), device=rows.device), (offsets % PERIOD).to(rows.device)
+    step = max(1, _ELEMENTS_PER_COMPARISON // 4 // width)
+    for first in range(0, len(rows), step):
+        yield first, rows[first : first + step], twice[shifts[first : first + step, None] + positions]

@@ -4,16 +4,18 @@ import base64
 import hashlib
 import time
 from collections.abc import Callable, Sequence
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
 from workload.contract.events import Attached, Event, Measured, Noticed, Progress
-from workload.contract.record import Absence, Measurement, Params
+from workload.contract.record import Absence, Measurement, Params, Suspect
 from workload.runtime.clock import Clock, Timing
 from workload.runtime.messages import Reported
 from workload.runtime.rank_task import RankTask
+from workload.runtime.star import Star
 
 Item = TypeVar("Item")
 _SIGN_OF_LIFE_SECONDS = 0.5
@@ -29,6 +31,7 @@ class Harness:
         self.device, self.spec, self.workplace = device, task.spec, task.workplace
         self._send, self._last_sign_of_life = send, 0.0
         self._token = torch.zeros(1, device=device)
+        self._star: Star | None = None
 
     def clock(self, warmup: int = 1, operations: int = 1) -> Clock:
         """Times each `with` block as a sample of this many operations, and drops the first `warmup` samples."""
@@ -47,7 +50,28 @@ class Harness:
 
     def host_barrier(self) -> None:
         """A barrier that does not depend on the GPUs' network."""
-        dist.all_reduce(torch.zeros(1))
+        if self._star:
+            self._star.barrier()
+        else:
+            dist.all_reduce(torch.zeros(1))
+
+    def star(self) -> Star:
+        """From now on the harness too needs only each rank's path to rank 0, so other links may be dead."""
+        self._star = self._star or Star(self.rank, self.world_size, self.sign_of_life)
+        return self._star
+
+    def own_group(self, groups: Sequence[Sequence[int]]) -> dist.ProcessGroup:
+        """Makes these disjoint groups, and returns the one that this rank is in. Destroy it after use."""
+        # A new group does not inherit the timeout, and the coordinator must be the first to call a stall.
+        timeout = timedelta(seconds=self.spec.stall_timeout + 120)
+        group: dist.ProcessGroup = dist.new_subgroups_by_enumeration([list(each) for each in groups], timeout)[0]
+        return group
+
+    def least(self, value: int) -> int:
+        """The least of all ranks' values."""
+        least = torch.tensor(value)
+        dist.all_reduce(least, dist.ReduceOp.MIN)
+        return int(least)
 
     def gather(self, item: Item) -> list[Item]:
         """Every rank's item, by rank."""
@@ -91,6 +115,10 @@ class Harness:
     def absent(self, metrics: Sequence[str], params: Params, reason: str) -> None:
         absence = Absence(benchmark=self.benchmark, metrics=list(metrics), params=params, reason=reason)
         self._tell(Measured(absent=[absence]))
+
+    def accuse(self, suspects: Sequence[Suspect]) -> None:
+        if suspects:
+            self._tell(Measured(suspects=list(suspects)))
 
     def attach(self, name: str, content: bytes) -> None:
         """Sends a small file through the log, to be stored beside the record."""

@@ -31,8 +31,11 @@ _CANCELLED = End(status="cancelled", failure=Failure(reason="Cancelled", message
 def supervise(assignment: Assignment) -> int:
     allow_many_connections()
     forking.preload(["workload.runtime.rank_main", *(options.module for options in assignment.spec.benchmarks)])
-    end = asyncio.run(_Supervisor(assignment).run())
-    return DISRUPTED if _calls_for_restart(assignment, end) else ExitCode.of(end.status)
+    supervisor = _Supervisor(assignment)
+    end = asyncio.run(supervisor.run())
+    # A launcher reads the suspects from the record. To a Job, any code but 0 is a failed pod.
+    has_findings = supervisor.has_suspects and assignment.handover is None
+    return DISRUPTED if _calls_for_restart(assignment, end) else ExitCode.of(end.status, has_findings)
 
 
 def _calls_for_restart(assignment: Assignment, end: End) -> bool:
@@ -47,6 +50,7 @@ class _Supervisor:
         self._console = Console(Redactor(assignment.environ, secret_variables))
         self._told_to_stop = asyncio.Event()
         self._agent: Agent | None = None
+        self.has_suspects = False
 
     async def run(self) -> End:
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
@@ -82,6 +86,7 @@ class _Supervisor:
                     own_part.cancel()
                 with contextlib.suppress(asyncio.CancelledError):
                     await own_part
+        self.has_suspects = bool(publisher.record.suspects)
         await asyncio.to_thread(self._store, publisher.record, publisher.files)
         await publisher.conclude(in_a_hurry=self._told_to_stop.is_set())
         return end

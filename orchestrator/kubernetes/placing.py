@@ -7,6 +7,7 @@ from orchestrator.kubernetes.machines import GENERIC, Machine, load_machine, mac
 from orchestrator.kubernetes.names import ACCELERATOR_LABEL, GPU
 from orchestrator.kubernetes.nodes import Node, Wishes, some_names
 from orchestrator.kubernetes.survey import Survey
+from orchestrator.kubernetes.topology import with_topology
 from orchestrator.spec import LaunchSpec
 from workload.contract.errors import UsageError, nearest
 
@@ -72,7 +73,9 @@ def place(spec: LaunchSpec, survey: Survey) -> Placing:
     if settings.on_nodes and nodes > len(set(settings.on_nodes) - set(settings.exclude_nodes)):
         raise UsageError(f"--on-nodes leaves fewer than the {nodes} nodes asked for, and each pod needs its own.")
     counted = {"gpus": gpus} if gpus else {"procs": spec.procs or 1}
-    return Placing(spec.model_copy(update={"nodes": nodes, **counted}), machine, wishes, fitting, notices)
+    benchmarks, remarks = with_topology(spec.benchmarks, fitting) if nodes > 2 else (spec.benchmarks, [])
+    settled = spec.model_copy(update={"nodes": nodes, "benchmarks": benchmarks, **counted})
+    return Placing(settled, machine, wishes, fitting, notices + remarks)
 
 
 def _wishes(spec: LaunchSpec, machine: Machine | None, gpus: int) -> Wishes:

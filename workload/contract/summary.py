@@ -144,7 +144,7 @@ def _pair_matrix(record: Record, measurement: Measurement) -> str | None:
     ranks = range(len(nodes))
     rows = [[f"{row} {nodes[row]['name']}", *(cells.get((row, column), "-") for column in ranks)] for row in ranks]
     heading = "  GB/s from each node (row) to each other, over their slowest pair of devices:"
-    return f"{heading}\n{table([['', *map(str, ranks)], *rows], indent='  ')}"
+    return f"\n{heading}\n{table([['', *map(str, ranks)], *rows], indent='  ')}"
 
 
 def _param(key: str, value: bool | float | str) -> str:

@@ -110,6 +110,10 @@ class Harness:
     def report(self, *measurements: Measurement) -> None:
         """Call it only after the result has been checked."""
         self.host_barrier()
+        self.report_alone(*measurements)
+
+    def report_alone(self, *measurements: Measurement) -> None:
+        """For rank 0, once it has heard from every rank that took part."""
         self._tell(Measured(measurements=list(measurements)))
 
     def absent(self, metrics: Sequence[str], params: Params, reason: str) -> None:

@@ -1,0 +1,132 @@
+"""A short matrix multiplication and memory copy on each device, and which devices are slow at them."""
+
+import os
+import socket
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from statistics import median, median_high
+from typing import Any
+
+import torch
+
+from workload.benchmarks.links.trials import is_slow
+from workload.contract.handover import NODE_NAME_VARIABLE
+from workload.contract.options import MIB
+from workload.runtime.clock import Clock
+from workload.runtime.data import Summands, check_equal, check_pattern, fill_with_pattern
+from workload.runtime.harness import Harness
+
+UNITS = {"matmul": "TFLOP/s", "memory_copy": "GB/s"}
+# Each check's samples, in its unit.
+Speeds = dict[str, tuple[float, ...]]
+_SAMPLES = 5
+
+
+@dataclass(frozen=True)
+class Load:
+    side: int
+    dtype: str
+    copy_bytes: int
+    operations: int
+    warmup: int
+
+
+# A sample outlasts a time slice, so that a throttled process shows. A GPU warms up until it has left its idle clocks.
+LOADS = {"cpu": Load(512, "float32", 16 * MIB, 8, 1), "cuda": Load(8192, "float16", 1024 * MIB, 10, 10)}
+
+
+@dataclass(frozen=True)
+class Identity:
+    node: str
+    # Devices of one model are judged together.
+    model: str
+    gpu: str | None
+
+
+@dataclass(frozen=True)
+class SlowDevice:
+    rank: int
+    check: str
+    value: float
+    expected: float
+
+
+def identify(harness: Harness) -> Identity:
+    node = os.environ.get(NODE_NAME_VARIABLE) or socket.gethostname()
+    if harness.device.type == "cpu":
+        return Identity(node, f"{torch.backends.cpu.get_cpu_capability()} x {torch.get_num_threads()}", None)
+    gpu: Any = torch.cuda.get_device_properties(harness.device)
+    # In a container the index may differ from the host's. These two do not.
+    address = f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0"
+    return Identity(node, gpu.name, f"GPU {harness.local_rank}: {gpu.name}, GPU-{gpu.uuid}, PCI {address}")
+
+
+def time_device(harness: Harness) -> Speeds:
+    load = LOADS[harness.device.type]
+    return {"matmul": _time_matmul(load, harness), "memory_copy": _time_copy(load, harness)}
+
+
+def slow_devices(
+    speeds: Sequence[Speeds],
+    models: Sequence[str],
+    tolerance: float,
+    retests: int,
+    measure: Callable[[set[int]], dict[int, Speeds]],
+) -> list[SlowDevice]:
+    """Those that stay slow when they are retested beside a typical device of their model."""
+    alike = defaultdict(list)
+    for rank, model in enumerate(models):
+        alike[model].append(rank)
+    leads: list[tuple[SlowDevice, int]] = []
+    for check in UNITS:
+        for ranks in alike.values():
+            expected, typical = median_high((median(speeds[rank][check]), rank) for rank in ranks)
+            slow = (rank for rank in ranks if is_slow(speeds[rank][check], expected, tolerance))
+            leads += [(SlowDevice(rank, check, median(speeds[rank][check]), expected), typical) for rank in slow]
+    for _ in range(retests):
+        again = measure({rank for lead, typical in leads for rank in (lead.rank, typical)}) if leads else {}
+        leads = [
+            (lead, typical)
+            for lead, typical in leads
+            if is_slow(again[lead.rank][lead.check], min(lead.expected, median(again[typical][lead.check])), tolerance)
+        ]
+    return [lead for lead, _ in leads]
+
+
+def _time_matmul(load: Load, harness: Harness) -> tuple[float, ...]:
+    generator = torch.Generator(harness.device).manual_seed(harness.seed_for("matmul", harness.rank))
+
+    def whole_numbers(least: int, most: int, *shape: int) -> torch.Tensor:
+        return torch.randint(least, most + 1, shape, generator=generator, device=harness.device, dtype=torch.int8)
+
+    # float16 is exact up to 2048, which is 34 standard deviations of these sums.
+    left, right = (whole_numbers(-1, 1, load.side, load.side).to(getattr(torch, load.dtype)) for _ in range(2))
+    # Freivalds' check, with no zero among the weights to hide a wrong element.
+    weights = whole_numbers(1, 100, load.side).double()
+    expected, product = left.double() @ (right.double() @ weights), torch.empty_like(left)
+    clock = _clock(load, harness)
+    for _ in clock.rounds(_SAMPLES):
+        product.zero_()
+        with clock:
+            for _ in range(load.operations):
+                torch.matmul(left, right, out=product)
+        check_equal(product.double() @ weights, expected, "The checksum of a matrix product")
+    return tuple(2 * load.side**3 / seconds / 1e12 for seconds in clock.own_samples)
+
+
+def _time_copy(load: Load, harness: Harness) -> tuple[float, ...]:
+    pattern = Summands(harness.seed_for("copy", harness.rank), 1, torch.int32, harness.device).of(0)
+    source, copy = (pattern.new_empty(load.copy_bytes // 4) for _ in range(2))
+    clock = _clock(load, harness)
+    for sample in clock.rounds(_SAMPLES):
+        fill_with_pattern(source, pattern, sample)
+        with clock:
+            for _ in range(load.operations):
+                copy.copy_(source)
+        check_pattern(copy, pattern, "A copy within the device's memory", sample)
+    return tuple(load.copy_bytes / seconds / 1e9 for seconds in clock.own_samples)
+
+
+def _clock(load: Load, harness: Harness) -> Clock:
+    return Clock(lambda: None, harness.synchronize, harness.sign_of_life, load.warmup, load.operations)

@@ -1,0 +1,34 @@
+"""Where nodes stand: each place, written `zone` or `zone/block`, with the names of its nodes."""
+
+import base64
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+
+Topology = dict[str, list[str]]
+
+# The spec travels twice in one variable of at most 128 KiB.
+MOST_BYTES = 40_000
+_PACKED, _DIGEST_LENGTH = "digests:", 8
+
+
+def compact(topology: Topology, copies: int = 1) -> Topology | None:
+    """With digests for names if those take too much room, or None if even that is not enough."""
+    packed = {place: [_PACKED + "".join(map(_digest, names))] for place, names in topology.items()}
+    return next((each for each in (topology, packed) if copies * len(json.dumps(each)) <= MOST_BYTES), None)
+
+
+def places_of(names: Sequence[str], topology: Mapping[str, Sequence[str]]) -> list[str]:
+    """Each node's place; empty for one that is not listed."""
+    known = {digest: place for place, entries in topology.items() for entry in entries for digest in _digests(entry)}
+    return [known.get(_digest(name), "") for name in names]
+
+
+def _digests(entry: str) -> list[str]:
+    if not entry.startswith(_PACKED):
+        return [_digest(entry)]
+    return [entry[start : start + _DIGEST_LENGTH] for start in range(len(_PACKED), len(entry), _DIGEST_LENGTH)]
+
+
+def _digest(name: str) -> str:
+    return base64.b64encode(hashlib.sha256(name.encode()).digest()).decode()[:_DIGEST_LENGTH]

@@ -109,7 +109,12 @@ def cancel(
 
 
 def clean(
-    unfinished_too: Annotated[bool, typer.Option("--all", help="Cancel unfinished runs too.")] = False,
+    storage: Annotated[
+        str | None, typer.Option(help="Instead, remove the files that killed runs left in this folder or gs:// prefix.")
+    ] = None,
+    everything: Annotated[
+        bool, typer.Option("--all", help="Cancel unfinished runs too. With --storage: remove kept files too.")
+    ] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would be removed.")] = False,
     store: flags.Store = None,
     context: flags.Context = None,
@@ -119,9 +124,15 @@ def clean(
 
     Example: orchestrator clean --namespace benchmarks --dry-run
     """
+    if storage is not None:
+        from orchestrator.leftovers import clean_storage
+
+        for line in clean_storage(storage, everything, dry_run):
+            print(printable(line), flush=True)
+        return
     from orchestrator import launching, managing
     from orchestrator.progress import Silent
 
     with launching.open_session(store, Silent()) as session:
-        lines = list(managing.clean(managing.Where(context, namespace), session, unfinished_too, dry_run))
+        lines = list(managing.clean(managing.Where(context, namespace), session, everything, dry_run))
     print("\n".join(lines) or "Nothing to remove.")

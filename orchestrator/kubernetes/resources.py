@@ -21,10 +21,12 @@ _MOST_OF_NODE = {"cpu": 0.5, "memory": 0.8, "ephemeral-storage": 0.9}
 def pod_resources(placing: Placing, needs_cpu_limit: bool) -> dict[str, Any]:
     spec, settings = placing.spec, placing.spec.cluster
     shape = Shape(spec.nodes, spec.gpus or spec.procs or 1, "cpu" if spec.wants_cpu else "cuda")
-    needs = [options.needs(shape) for options in spec.resolved(shape.device).benchmarks]
+    benchmarks = spec.resolved(shape.device).benchmarks
+    needs = [options.needs(shape) for options in benchmarks]
     memory = _NODE_MEMORY[shape.device] + shape.procs * _RANK_MEMORY[shape.device] + max(each.memory for each in needs)
     on_own_disk = spec.storage is None or "://" not in spec.storage
-    disk = _NODE_DISK + (max(each.disk for each in needs) * 1.1 if on_own_disk else 0)
+    scratch = [options.scratch_bytes(shape, spec.storage) for options in benchmarks]
+    disk = _NODE_DISK + 1.1 * max([*scratch, *(each.disk for each in needs if on_own_disk)])
 
     def within_node(resource: str, wanted: float) -> float:
         sizes = [node.allocatable[resource] for node in placing.fitting or () if node.allocatable.get(resource)]

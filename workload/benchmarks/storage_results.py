@@ -1,33 +1,119 @@
-"""Reports a save or a load in the same way for every storage benchmark."""
+"""Times and reports a save or a load in the same way for every storage benchmark."""
 
-from collections.abc import Iterable
+import contextlib
+import statistics
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
+from workload.benchmarks.storage_site import Site
+from workload.contract.places import Place
 from workload.contract.record import Measurement, Params
 from workload.runtime.clock import Timing
 from workload.runtime.harness import Harness
-from workload.storage.files import Filesystem, quality
+from workload.runtime.stopwatch import Stopwatch
+from workload.storage.faults import named_faults
+from workload.storage.files import quality
+
+SAVE_METRICS = ("save_time", "save_throughput")
+LOAD_METRICS = ("load_time", "load_throughput")
 
 
-def saves(harness: Harness, params: Params, timing: Timing, own_bytes: int) -> list[Measurement]:
-    reasons = harness.gather(Filesystem.of(harness.workplace.folder).why_not_durable)
-    return _measurements(harness, "save", params, timing, own_bytes, quality("durable", reasons))
+@dataclass
+class _RankLog:
+    spans: list[dict[str, float]] = field(default_factory=list)
+    retries: list[int] = field(default_factory=list)
+    # Why a save was not durable, or a load not cold.
+    flaw: str | None = None
+    own_bytes: int = 0
+    stored_bytes: int = 0
 
 
-def loads(
-    harness: Harness, params: Params, timing: Timing, own_bytes: int, why_not_cold: Iterable[str | None]
-) -> list[Measurement]:
-    reasons = harness.gather(next(filter(None, why_not_cold), None))
-    return _measurements(harness, "load", params, timing, own_bytes, quality("cold", reasons))
+class Series:
+    """The samples of one kind of save or load. The first is a warm-up."""
+
+    def __init__(self, verb: str, site: Site, harness: Harness, stopwatch: Stopwatch) -> None:
+        self._verb, self._site, self._harness, self._stopwatch = verb, site, harness, stopwatch
+        self._clock, self._own, self._logs = harness.clock(), _RankLog(), list[_RankLog]()
+        if verb != "load":
+            self.note_flaw(site.why_not_durable)
+
+    def rounds(self, samples: int) -> range:
+        return self._clock.rounds(samples)
+
+    def note_flaw(self, reason: str | None) -> None:
+        self._own.flaw = self._own.flaw or reason
+
+    @contextlib.contextmanager
+    def sample(self, place: Place) -> Iterator[None]:
+        self._stopwatch.take()
+        retries_before = self._site.retries
+        with self._clock, self._stopwatch.span("all"), named_faults("read" if self._verb == "load" else "write", place):
+            yield
+        self._own.spans.append(self._stopwatch.take())
+        self._own.retries.append(self._site.retries - retries_before)
+
+    def measurements(self, params: Params, own_bytes: int, stored_bytes: int, **details: Any) -> list[Measurement]:
+        """`own_bytes` is what this rank moved; `stored_bytes` is the files' sizes, each counted by one rank."""
+        harness, verb, timing, own = self._harness, self._verb, self._clock.timing(), self._own
+        warmup = len(own.spans) - len(timing.samples)
+        self._logs = harness.gather(
+            _RankLog(own.spans[warmup:], own.retries[warmup:], own.flaw, own_bytes, stored_bytes)
+        )
+        stored = sum(log.stored_bytes for log in self._logs)
+        details |= {"stored_bytes": stored, "storage": self._site.describe()}
+        details |= quality("cold" if verb == "load" else "durable", (log.flaw for log in self._logs))
+        if self._site.in_bucket:
+            details |= self._retries(params)
+        if not stored:
+            return [harness.time(f"{verb}_time", params, timing, **details)]
+        details |= self._by_node()
+        rates = {f"{verb}_throughput": float(stored)}
+        if harness.num_nodes > 1:
+            rates[f"{verb}_throughput_per_node"] = stored / harness.num_nodes
+        return [
+            harness.time(f"{verb}_time", params, timing, **details),
+            *(harness.rate(metric, params, timing, moved, **details) for metric, moved in rates.items()),
+        ]
+
+    def size(self, params: Params) -> Measurement:
+        """Call it after `measurements`, like `slowest` and `share`."""
+        stored = sum(log.stored_bytes for log in self._logs)
+        facts = {"benchmark": self._harness.benchmark, "metric": "stored_bytes", "unit": "B", "better": "none"}
+        return Measurement.model_validate(facts | {"params": params, "value": stored, "samples": [stored]})
+
+    def slowest(self, metric: str, span: str, params: Params) -> Measurement:
+        """In each sample, the longest that any rank spent in this span."""
+        return self._harness.time(metric, params, Timing(_longest(self._logs, span), {}))
+
+    def share(self, metric: str, span: str, params: Params) -> Measurement:
+        """In each sample, what its slowest rank spent in this span."""
+        by_sample = zip(*(log.spans for log in self._logs), strict=True)
+        seconds = [max(ranks, key=lambda spans: spans["all"]).get(span, 0.0) for ranks in by_sample]
+        return self._harness.time(metric, params, Timing(seconds, {}))
+
+    def _retries(self, params: Params) -> dict[str, Any]:
+        by_sample = [sum(counts) for counts in zip(*(log.retries for log in self._logs), strict=True)]
+        if retries := sum(by_sample):
+            self._harness.notice(
+                f"{self._harness.benchmark} {next(iter(params.values()))}: the {self._verb} times include "
+                f"{retries} {'retry' if retries == 1 else 'retries'} of failed or throttled requests."
+            )
+        return {"retries": retries, "retries_by_sample": by_sample}
+
+    def _by_node(self) -> dict[str, Any]:
+        # A checkpoint ends in a collective, which hides who was slow. The time at a rank's own file shows it.
+        span = "own" if all("own" in log.spans[0] for log in self._logs) else "all"
+        logs, procs = self._logs, self._harness.procs
+        nodes = [logs[first : first + procs] for first in range(0, len(logs), procs)]
+        seconds = [statistics.median(_longest([log], span)) for log in logs]
+        rates = [sum(log.own_bytes for log in node) / statistics.median(_longest(node, span)) / 1e9 for node in nodes]
+        return {
+            "slowest_rank": seconds.index(max(seconds)),
+            "slowest_rank_seconds": max(seconds),
+            "throughput_by_node": [float(f"{rate:.4g}") for rate in rates],
+        }
 
 
-def _measurements(
-    harness: Harness, verb: str, params: Params, timing: Timing, own_bytes: int, qualities: dict[str, Any]
-) -> list[Measurement]:
-    workplace, stored = harness.workplace, sum(harness.gather(own_bytes))
-    storage = Filesystem.of(workplace.folder).describe(workplace.storage or "each node's scratch disk")
-    details = {"stored_bytes": stored, "storage": storage, **qualities}
-    return [
-        harness.time(f"{verb}_time", params, timing, **details),
-        harness.rate(f"{verb}_throughput", params, timing, stored, **details),
-    ]
+def _longest(logs: list[_RankLog], span: str) -> list[float]:
+    return [max(spans[span] for spans in ranks) for ranks in zip(*(log.spans for log in logs), strict=True)]

@@ -45,4 +45,8 @@ class Location:
         return f"{self.scheme}://{self.container}/{self.path}".rstrip("/") if self.scheme else self.path
 
 
+def is_bucket(location: str | None) -> bool:
+    return location is not None and Location.parse(location).scheme == "gs"
+
+
 LocationText = Annotated[Text, AfterValidator(lambda text: str(Location.parse(text)))]

@@ -49,6 +49,10 @@ class Options(Settings):
     name: str
 
     @property
+    def writes_to_storage(self) -> bool:
+        return self.uses_storage
+
+    @property
     def module(self) -> str:
         return f"workload.benchmarks.{key_name(self.name)}"
 
@@ -74,3 +78,7 @@ class Options(Settings):
 
     def needs(self, shape: Shape) -> Needs:
         return Needs()
+
+    def scratch_bytes(self, shape: Shape, storage: str | None) -> int:
+        """What one node puts on its scratch disk, which may be something even if the storage is elsewhere."""
+        return self.needs(shape).disk if storage is None else 0

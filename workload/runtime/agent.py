@@ -30,6 +30,7 @@ from workload.runtime.network import interface_with
 from workload.runtime.rank_output import nccl_logging_variables
 from workload.runtime.rank_process import RankProcess
 from workload.runtime.rank_task import RankTask
+from workload.storage.tenancy import Tenancy
 from workload.storage.workplace import Workplace
 
 _STACK_SECONDS = 1
@@ -43,7 +44,7 @@ class Agent:
         self._port, self._listener = port, listener
         self._ranks: list[RankProcess] = []
         self._watcher: asyncio.Task[None] | None = None
-        self._workplace: Workplace | None = None
+        self._tenancy: Tenancy | None = None
         self._nccl_told: list[NcclSeen] = []
         self.mirrored: list[str] = []
 
@@ -108,8 +109,8 @@ class Agent:
             node_rank=assignment.placement.node_rank,
         )
         if options.uses_storage:
-            self._workplace = workplace
-            await asyncio.to_thread(workplace.prepare, options, shape)
+            self._tenancy = Tenancy(workplace, options, shape)
+            await asyncio.to_thread(self._tenancy.begin)
         return workplace
 
     def _task(self, order: Run, options: Options, shape: Shape, local_rank: int, workplace: Workplace) -> RankTask:
@@ -146,6 +147,7 @@ class Agent:
         self._link.send(Stacks(by_rank={rank.task.rank: rank.stack for rank in self._ranks}))
 
     async def _stop(self) -> None:
+        has_finished = bool(self._ranks) and all(rank.has_finished for rank in self._ranks)
         for rank in self._ranks:
             rank.kill()
         if self._watcher:
@@ -154,6 +156,6 @@ class Agent:
                 await self._watcher
         await asyncio.gather(*(rank.close() for rank in self._ranks))
         self._ranks, self._watcher, self._nccl_told = [], None, []
-        if self._workplace and (leftover := await asyncio.to_thread(self._workplace.remove)):
+        for leftover in await asyncio.to_thread(self._tenancy.end, has_finished) if self._tenancy else ():
             self._console.say(leftover)
-        self._workplace = None
+        self._tenancy = None

@@ -1,145 +1,122 @@
-"""Files that bypass the page cache. One part of the buffer is filled or emptied while the others are on their way."""
+"""Files that bypass the page cache."""
 
+import contextlib
+import ctypes
 import errno
-import io
-import mmap
+import fcntl
 import os
-from collections import deque
-from concurrent.futures import Future, ThreadPoolExecutor
+import sys
 from pathlib import Path
 from typing import Any
 
+from workload.contract.options import MIB
+from workload.contract.places import LocalPlace, Place, sync, sync_descriptor
+from workload.storage.faults import truncated
+from workload.storage.pipeline import host_memory, round_up
+
 ALIGNMENT = 4096
-_PARTS = 4
+_FEWEST_LANES = 8
+_MOST_LANES = 32
+_USUAL_PART = 8 * MIB
+_SMALLEST_PART = MIB // 8
 
 
-def why_no_direct_io(folder: Path, name: str) -> str | None:
-    if not hasattr(os, "O_DIRECT"):
-        return "this system has no O_DIRECT"
-    trial = folder / name
+def path_of(file: Place) -> Path:
+    assert isinstance(file, LocalPlace)
+    return file.path
+
+
+def why_no_direct_io(trial: Place) -> str | None:
+    """Tries it on a file of that name."""
+    if not isinstance(trial, LocalPlace):
+        return "it needs a filesystem, and the storage is a bucket"
+    if not hasattr(os, "O_DIRECT") and sys.platform != "darwin":
+        return "this system has no direct I/O"
     try:
-        with DirectWriter(trial, DirectBuffer(ALIGNMENT)) as writer:
-            writer.write(b"trial")
+        with contextlib.closing(_DirectFile(trial.path, os.O_WRONLY | os.O_CREAT)) as file:
+            file.write_part(0, host_memory(ALIGNMENT).numpy().data)
     except OSError as error:
         if error.errno not in (errno.EINVAL, errno.ENOTSUP):
             raise
         return "the filesystem refuses O_DIRECT"
     finally:
-        trial.unlink(missing_ok=True)
+        trial.unlink()
     return None
 
 
-class DirectBuffer:
-    """Page-aligned memory, made once and outside the clock."""
+def why_no_direct_reads(file: Path) -> str | None:
+    """For storage that the run must not write to."""
+    try:
+        with contextlib.closing(_DirectFile(file, os.O_RDONLY)) as opened:
+            opened.read_into(host_memory(ALIGNMENT).numpy().data, 0, 0)
+    except OSError as error:
+        # Any other fault is the load's to report.
+        return "the filesystem refuses O_DIRECT" if error.errno in (errno.EINVAL, errno.ENOTSUP) else None
+    return None
 
-    def __init__(self, size: int) -> None:
-        self.part_size = max(size // _PARTS // ALIGNMENT, 1) * ALIGNMENT
-        self.parts = [memoryview(mmap.mmap(-1, self.part_size, flags=mmap.MAP_PRIVATE)) for _ in range(_PARTS)]
+
+class DirectIo:
+    alignment = ALIGNMENT
+
+    def __init__(self, buffer_bytes: int) -> None:
+        self.lanes = min(max(buffer_bytes // _USUAL_PART, _FEWEST_LANES), _MOST_LANES)
+        self._largest_part = max(buffer_bytes // self.lanes // ALIGNMENT, 1) * ALIGNMENT
+        self.budget = buffer_bytes
+        self.details: dict[str, Any] = {"io": "direct", "parts_in_flight": self.lanes, "buffer_bytes": buffer_bytes}
+
+    def part_size(self, size: int) -> int:
+        return min(self._largest_part, max(round_up(-(-size // self.lanes), ALIGNMENT), _SMALLEST_PART))
+
+    def create(self, file: Place, size: int) -> "_NewFile":
+        return _NewFile(path_of(file), size)
+
+    def open(self, file: Place) -> "_DirectFile":
+        return _DirectFile(path_of(file), os.O_RDONLY)
 
 
-class DirectWriter(io.RawIOBase):
-    """A file for `torch.save`. Closing it makes the contents durable."""
+class _DirectFile:
+    def __init__(self, path: Path, flags: int) -> None:
+        self._path, self._descriptor = path, os.open(path, flags | getattr(os, "O_DIRECT", 0), 0o666)
+        if sys.platform == "darwin":
+            fcntl.fcntl(self._descriptor, fcntl.F_NOCACHE, 1)
 
-    def __init__(self, path: Path, buffer: DirectBuffer) -> None:
-        self._descriptor = -1
-        self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_DIRECT, 0o644)
-        self._free = deque(buffer.parts)
-        self._in_flight: deque[tuple[Future[None], memoryview]] = deque()
-        self._pool = ThreadPoolExecutor(len(buffer.parts))
-        self._part, self._filled, self._offset = self._free.popleft(), 0, 0
-
-    def writable(self) -> bool:
-        return True
-
-    def tell(self) -> int:
-        return self._offset + self._filled
-
-    def write(self, data: Any) -> int:
-        rest = memoryview(data).cast("B")
-        size = len(rest)
-        while rest:
-            count = min(len(rest), len(self._part) - self._filled)
-            self._part[self._filled : self._filled + count] = rest[:count]
-            self._filled, rest = self._filled + count, rest[count:]
-            if self._filled == len(self._part):
-                self._send()
-        return size
-
-    def close(self) -> None:
-        if not self.closed and self._descriptor >= 0:
-            try:
-                size = self.tell()
-                if self._filled:
-                    self._send()
-                for write, _ in self._in_flight:
-                    write.result()
-                # The last block was padded to the alignment.
-                os.ftruncate(self._descriptor, size)
-                os.fsync(self._descriptor)
-            finally:
-                self._pool.shutdown()
-                os.close(self._descriptor)
-                self._descriptor = -1
-        super().close()
-
-    def _send(self) -> None:
-        padded = self._part[: -(-self._filled // ALIGNMENT) * ALIGNMENT]
-        self._in_flight.append((self._pool.submit(self._write_all, padded, self._offset), self._part))
-        self._offset, self._filled = self._offset + self._filled, 0
-        if not self._free:
-            write, part = self._in_flight.popleft()
-            write.result()
-            self._free.append(part)
-        self._part = self._free.popleft()
-
-    def _write_all(self, data: memoryview, offset: int) -> None:
+    def write_part(self, offset: int, data: memoryview) -> None:
         while data:
             written = os.pwrite(self._descriptor, data, offset)
             data, offset = data[written:], offset + written
 
-
-class DirectReader(io.RawIOBase):
-    """A file for `torch.load`. It reads ahead only as far as the caller has asked."""
-
-    def __init__(self, path: Path, buffer: DirectBuffer) -> None:
-        self._descriptor = -1
-        self._descriptor = os.open(path, os.O_RDONLY | os.O_DIRECT)
-        self._size, self._position = os.fstat(self._descriptor).st_size, 0
-        self._buffer, self._pool = buffer, ThreadPoolExecutor(len(buffer.parts))
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._size)[whence]
-        return self._position
-
-    def readinto(self, target: Any) -> int:
-        view, start, step = memoryview(target).cast("B"), self._position, self._buffer.part_size
-        end = max(start, min(start + len(view), self._size))
-        offsets = range(start // ALIGNMENT * ALIGNMENT, end, step)
-
-        def read_lane(lane: int) -> None:
-            part = self._buffer.parts[lane]
-            for offset in offsets[lane :: len(self._buffer.parts)]:
-                first, last = max(offset, start), min(offset + step, end)
-                if (
-                    os.preadv(self._descriptor, [part[: -(-(last - offset) // ALIGNMENT) * ALIGNMENT]], offset)
-                    < last - offset
-                ):
-                    raise OSError(errno.EIO, "the file is shorter than its size")
-                view[first - start : last - start] = part[first - offset : last - offset]
-
-        list(self._pool.map(read_lane, range(min(len(offsets), len(self._buffer.parts)))))
-        self._position = end
-        return end - start
+    def read_into(self, target: memoryview, offset: int, at_least: int) -> None:
+        done = 0
+        while True:
+            done += (count := os.preadv(self._descriptor, [target[done:]], offset + done))
+            if done >= at_least:
+                return
+            if count == 0 or done % ALIGNMENT:
+                raise truncated(self._path, os.fstat(self._descriptor).st_size, offset + at_least)
 
     def close(self) -> None:
-        if self._descriptor >= 0:
-            self._pool.shutdown()
-            os.close(self._descriptor)
-            self._descriptor = -1
-        super().close()
+        descriptor, self._descriptor = self._descriptor, -1
+        if descriptor >= 0:
+            os.close(descriptor)
+
+
+class _NewFile(_DirectFile):
+    def __init__(self, path: Path, size: int) -> None:
+        super().__init__(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
+        self._size = size
+        # Writes that make a file longer take turns, and those into reserved blocks do not. Where the call fails, the
+        # writes do without or meet the same error; os.posix_fallocate would instead write every block.
+        if sys.platform == "linux":
+            reserved = ctypes.c_long(round_up(size, ALIGNMENT))
+            ctypes.CDLL(None).fallocate(self._descriptor, 0, ctypes.c_long(0), reserved)
+
+    def finish(self) -> None:
+        # The last part was padded to the alignment.
+        os.ftruncate(self._descriptor, self._size)
+        sync_descriptor(self._descriptor)
+        self.close()
+        sync(self._path.parent)
+
+    def abort(self) -> None:
+        self.close()
+        self._path.unlink(missing_ok=True)

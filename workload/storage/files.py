@@ -1,8 +1,7 @@
-"""Makes files durable, takes them out of the page cache, and says when either cannot be done."""
+"""Takes files out of the page cache, and says when a filesystem cannot be durable or cold."""
 
 import contextlib
 import ctypes
-import fcntl
 import mmap
 import os
 import re
@@ -58,24 +57,12 @@ def quality(name: str, reasons_against: Iterable[str | None]) -> dict[str, Any]:
     return {name: True} if reason is None else {name: False, f"why_not_{name}": reason}
 
 
-def sync(*paths: Path) -> None:
-    """A new file is durable only when the folder that names it is too."""
-    for path in paths:
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-            if sys.platform == "darwin":
-                fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
-        finally:
-            os.close(descriptor)
-
-
 def evict(paths: Iterable[Path]) -> str | None:
-    """Drops the files from the page cache, and checks that. Returns why a read of them will not be cold."""
+    """Drops one filesystem's files from the page cache, and checks that. Returns why a read will not be cold."""
     if sys.platform != "linux":
         return "this system cannot drop a file from its cache"
-    for path in paths:
-        if reason := Filesystem.of(path).why_never_cold:
+    for number, path in enumerate(paths):
+        if number == 0 and (reason := Filesystem.of(path).why_never_cold):
             return reason
         with path.open("rb") as file:
             # Pages that were only just written can still be held by another CPU's lists.

@@ -1,44 +1,50 @@
 """The transformer, and the Lightning trainer that shards it over the ranks that the supervisor started."""
 
-import logging
 import os
-import warnings
-from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
 
 import torch
+import torch.distributed as dist
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.plugins.environments import TorchElasticEnvironment
-from lightning.pytorch.strategies import ModelParallelStrategy
+from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy, ParallelStrategy
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 
-from workload.contract.benchmarks.checkpoint import VOCABULARY, CheckpointOptions
+from workload.contract.benchmarks.checkpoint import CheckpointOptions
+from workload.contract.model_sizes import VOCABULARY
 from workload.contract.record import RunError
 from workload.runtime.harness import Harness
-
-_SEQUENCE = 35
 
 
 class Transformer(LightningModule):
     def __init__(self, options: CheckpointOptions) -> None:
         super().__init__()
-        self._optimizer, width, layers = options.optimizer, options.width, options.num_layers
-        # No rank ever holds the whole model: Lightning gives each shard its memory after sharding.
+        self._options, width, layers = options, options.width, options.num_layers
+        # No rank ever holds the whole model: a layer gets its memory as it is sharded.
         with torch.device("meta"):
             self.embedding = nn.Embedding(VOCABULARY, width)
             self.body = nn.Transformer(width, width // 16, layers, layers, 4 * width, batch_first=True)
             self.head = nn.Linear(width, VOCABULARY)
 
     def configure_model(self) -> None:
-        assert self.device_mesh is not None
-        mesh = self.device_mesh["data_parallel"]
-        for module in (*self.body.encoder.layers, *self.body.decoder.layers, self.embedding, self.head, self.body):
-            fully_shard(module, mesh=mesh)
+        if self._options.sharding == "fsdp2":
+            layers = (*self.body.encoder.layers, *self.body.decoder.layers)
+            for module in (*layers, self.embedding, self.head, self.body):
+                fully_shard(module, mesh=self.device_mesh)
+            self.to_empty(device=self.trainer.strategy.root_device)
 
     def on_fit_start(self) -> None:
         for parameter in self.parameters():
-            local_part(parameter).detach().normal_(std=0.02)
+            local = (parameter.to_local() if isinstance(parameter, DTensor) else parameter).detach()
+            if self.trainer.max_steps:
+                local.normal_(std=0.02)
+            else:
+                # New memory may still hold the last load's tensors, which would pass the next load's check.
+                local.zero_()
 
     def training_step(self, tokens: torch.Tensor) -> torch.Tensor:
         embedded = self.embedding(tokens[:, :-1])
@@ -48,7 +54,9 @@ class Transformer(LightningModule):
         return loss
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        return (torch.optim.AdamW if self._optimizer == "adamw" else torch.optim.SGD)(self.parameters(), lr=1e-3)
+        assert self.trainer.model is not None
+        optimizer = torch.optim.AdamW if self._options.optimizer == "adamw" else torch.optim.SGD
+        return optimizer(self.trainer.model.parameters(), lr=1e-3)
 
 
 class _SupervisedRanks(TorchElasticEnvironment):
@@ -58,29 +66,45 @@ class _SupervisedRanks(TorchElasticEnvironment):
         return int(os.environ["NODE_RANK"])
 
 
-def local_part(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+class _OwnPaths(ParallelStrategy):
+    """Lightning gives all ranks the path of rank 0, but a node's scratch disk may be at another."""
+
+    def broadcast(self, obj: Any, src: int = 0) -> Any:
+        sent = [obj]
+        dist.broadcast_object_list(sent, src)
+        return obj if isinstance(obj, Path) else sent[0]
 
 
-def train_one_step(options: CheckpointOptions, harness: Harness) -> Trainer:
-    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
-    warnings.filterwarnings("ignore", module="lightning")
-    warnings.filterwarnings("ignore", "DTensor random operators|FSDP2-wrapped module .* returned a view")
-    torch.manual_seed(harness.seed_for("model", harness.rank))
-    trainer = Trainer(
+class _Fsdp(_OwnPaths, FSDPStrategy):
+    pass
+
+
+class _Fsdp2(_OwnPaths, ModelParallelStrategy):
+    def setup_environment(self) -> None:
+        """Shards over the group that exists. Lightning's own mesh would make a group a rank for every trainer."""
+        self._setup_distributed()
+        assert self.lightning_module is not None and dist.group.WORLD is not None
+        mesh = DeviceMesh.from_group(dist.group.WORLD, self.root_device.type, mesh_dim_names=("data_parallel",))
+        self._device_mesh = self.lightning_module._device_mesh = mesh
+
+
+def new_trainer(options: CheckpointOptions, harness: Harness, steps: int) -> Trainer:
+    return Trainer(
         accelerator=harness.device.type,
         devices=harness.procs,
         num_nodes=harness.num_nodes,
-        strategy=ModelParallelStrategy(data_parallel_size=harness.world_size, tensor_parallel_size=1),
+        strategy=_Fsdp2() if options.sharding == "fsdp2" else first_fsdp(harness.device),
         plugins=[_SupervisedRanks()],
-        max_steps=1,
+        max_steps=steps,
         barebones=True,
         use_distributed_sampler=False,
     )
-    trainer.fit(Transformer(options), _batches())
-    return trainer
 
 
-def _batches() -> Iterator[torch.Tensor]:
-    while True:
-        yield torch.randint(VOCABULARY, (1, _SEQUENCE + 1))
+def first_fsdp(device: torch.device) -> FSDPStrategy:
+    return _Fsdp(
+        auto_wrap_policy={nn.TransformerEncoderLayer, nn.TransformerDecoderLayer},
+        state_dict_type="sharded",
+        use_orig_params=False,
+        param_init_fn=lambda module: module.to_empty(device=device, recurse=False),
+    )

@@ -1,93 +1,234 @@
-"""The ways of saving and loading a trainer's checkpoint."""
+"""The ways of saving a checkpoint until it is durable, and of loading it."""
 
+import importlib.util
+import io
+import logging
+import os
+import pickle
 import warnings
-from collections.abc import Callable
-from pathlib import Path
-from typing import Any, Protocol
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import torch
+import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from lightning.pytorch import Trainer
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.checkpoint.staging import BlockingAsyncStager
 
+from workload.benchmarks.checkpoint.manifest import Layout, Saved
+from workload.benchmarks.checkpoint.subject import PROGRESS_FILE, Subject
+from workload.benchmarks.storage_site import Site, first_reason
+from workload.contract.places import LocalPlace, Place, sync
 from workload.runtime.harness import Harness
-from workload.storage.files import sync
+from workload.runtime.stopwatch import Stopwatch
+from workload.storage.direct import path_of, why_no_direct_reads
+from workload.storage.sharded import METADATA, ShardReader, ShardWriter
+
+Plugin = TypeVar("Plugin")
 
 
-class Strategy(Protocol):
-    name: str
-    # True on one rank for each copy of the folder: it counts and removes the files.
-    owns_folder: bool
-    why_no_load: str | None
-
-    def folder(self, number: int) -> Path: ...
-
-    def save(self, folder: Path) -> None: ...
-
-    def load(self, folder: Path) -> None: ...
+@dataclass(frozen=True)
+class Bench:
+    harness: Harness
+    subject: Subject
+    stopwatch: Stopwatch
 
 
-class NodeLocal:
-    """Each node's folder holds all that its ranks read, so a load needs no shared storage."""
+class Strategy:
+    """One object does the saves, or the loads, at one site. `why_not` gives the same answer on every rank."""
 
-    name = "node-local"
-    why_no_load: str | None = None
-
-    def __init__(self, trainer: Trainer, harness: Harness) -> None:
-        self._trainer, self._harness, self.owns_folder = trainer, harness, harness.local_rank == 0
+    def __init__(self, bench: Bench, site: Site, saved: Saved | None) -> None:
+        self._harness, self._subject, self._stopwatch, self._site = bench.harness, bench.subject, bench.stopwatch, site
+        self.layout = saved.manifest.layout if saved else self._layout_for_saves()
+        self.details: dict[str, Any] = {"layout": self.layout}
         warnings.filterwarnings("ignore", "torch.distributed is disabled")
 
-    def folder(self, number: int) -> Path:
-        return self._harness.workplace.node_folder / f"{self.name}-{number}"
+    @classmethod
+    def why_not(cls, site: Site, harness: Harness, saved: Saved | None) -> str | None:
+        if site.in_bucket:
+            return "it needs a filesystem. Mount the bucket as gcsfuse://, or use load_only with stage"
+        return None
 
-    def save(self, folder: Path) -> None:
+    def save(self, folder: Place) -> None:
         own = self._own(folder)
-        dcp.save(self._state(), checkpoint_id=own, no_dist=True)
-        torch.save(
-            {"global_step": self._trainer.global_step, "loops": self._trainer.fit_loop.state_dict()}, own / "meta.pt"
-        )
-        sync(own / "meta.pt", own, folder, folder.parent)
+        self._save_state(own)
+        if self.layout == "per-rank" or self._harness.rank == 0:
+            torch.save(self._subject.progress(), progress := io.BytesIO())
+            (own / PROGRESS_FILE).write(progress.getvalue())
+            if isinstance(folder, LocalPlace):
+                sync(folder.path, folder.path.parent)
 
-    def load(self, folder: Path) -> None:
-        own, state = self._own(folder), self._state()
-        dcp.load(state, checkpoint_id=own, no_dist=True)
-        module, optimizer = self._trainer.lightning_module, self._trainer.optimizers[0]
-        set_state_dict(module, optimizer, model_state_dict=state["state_dict"], optim_state_dict=state["optimizer_0"])
-        self._trainer.fit_loop.load_state_dict(torch.load(own / "meta.pt", weights_only=True)["loops"])
+    def load(self, folder: Place) -> None:
+        own, state = self._own(folder), self._subject.state()
+        dcp.load(state, storage_reader=self._reader(own), no_dist=self.layout == "per-rank")
+        self._subject.restore(state, torch.load(io.BytesIO(self._read_once(own / PROGRESS_FILE)), weights_only=True))
 
-    def _own(self, folder: Path) -> Path:
-        return folder / f"rank-{self._harness.rank}"
+    def close(self) -> None:
+        pass
 
-    def _state(self) -> dict[str, Any]:
-        model, optimizer = get_state_dict(self._trainer.lightning_module, self._trainer.optimizers[0])
-        return {"state_dict": model, "optimizer_0": optimizer}
+    def _layout_for_saves(self) -> Layout:
+        return "per-rank" if self._site.why_not_shared else "shared"
+
+    def _own(self, folder: Place) -> Place:
+        return folder / f"rank-{self._harness.rank}" if self.layout == "per-rank" else folder
+
+    def _save_state(self, folder: Place) -> None:
+        dcp.save(self._subject.state(), **self._saving(folder))
+
+    def _saving(self, folder: Place) -> dict[str, Any]:
+        return {"storage_writer": self._writer(folder), "no_dist": self.layout == "per-rank"}
+
+    def _writer(self, folder: Place) -> dcp.StorageWriter:
+        return self._timed(dcp.FileSystemWriter(path_of(folder)), "write_data")
+
+    def _reader(self, folder: Place) -> dcp.StorageReader:
+        return self._timed(dcp.FileSystemReader(path_of(folder)), "read_data")
+
+    def _timed(self, plugin: Plugin, method: str) -> Plugin:
+        setattr(plugin, method, self._stopwatch.span("own")(getattr(plugin, method)))
+        return plugin
+
+    def _read_once(self, file: Place) -> bytes:
+        """What all ranks need, rank 0 reads for them."""
+        content = [file.read() if self.layout == "per-rank" or self._harness.rank == 0 else None]
+        if self.layout != "per-rank":
+            dist.broadcast_object_list(content)
+        if content[0] is None:
+            raise FileNotFoundError(str(file))
+        return content[0]
 
 
-class StockLightning:
-    name = "lightning"
+class NodeLocal(Strategy):
+    """Each rank's folder holds all that it reads, so a load needs no shared storage."""
 
-    def __init__(self, trainer: Trainer, harness: Harness) -> None:
-        self._trainer, self._harness = trainer, harness
-        nodes_seen = harness.gather(sum(1 for _ in harness.workplace.folder.glob("node-*")))
-        is_shared = min(nodes_seen) == harness.num_nodes
-        self.owns_folder = harness.rank == 0 if is_shared else harness.local_rank == 0
-        self.why_no_load = (
-            None
-            if is_shared
-            else "the nodes do not share this storage, and stock Lightning loads only from one that they do"
-        )
+    def _layout_for_saves(self) -> Layout:
+        return "per-rank"
 
-    def folder(self, number: int) -> Path:
-        return self._harness.workplace.folder / f"{self.name}-{number}"
 
-    def save(self, folder: Path) -> None:
-        self._trainer.save_checkpoint(folder)
+class StockLightning(Strategy):
+    def _layout_for_saves(self) -> Layout:
+        return "scattered" if self._site.why_not_shared else "shared"
+
+    def save(self, folder: Place) -> None:
+        self._subject.save_stock(path := path_of(folder))
         # Lightning syncs the shards, but neither its own file nor the folder.
-        if self.owns_folder:
-            sync(*folder.glob("meta.pt"), folder, folder.parent)
+        if self._site.is_keeper:
+            sync(*path.glob(PROGRESS_FILE), path, path.parent)
 
-    def load(self, folder: Path) -> None:
-        self._trainer.strategy.load_checkpoint(folder, weights_only=True)
+    def load(self, folder: Place) -> None:
+        self._subject.load_stock(path_of(folder))
 
 
-STRATEGIES: dict[str, Callable[[Trainer, Harness], Strategy]] = {"node-local": NodeLocal, "lightning": StockLightning}
+class Fsspec(Strategy):
+    """torch's fsspec writer and reader; on a bucket, over gcsfs."""
+
+    def __init__(self, bench: Bench, site: Site, saved: Saved | None) -> None:
+        super().__init__(bench, site, saved)
+        self._options: dict[str, Any] = {}
+        if site.in_bucket:
+            is_emulated = bool(os.environ.get("STORAGE_EMULATOR_HOST"))
+            # Left to choose, gcsfs goes on anonymously when it finds no credentials.
+            self._options = {"token": "anon" if is_emulated else "google_default", "use_listings_cache": False}
+            if is_emulated:
+                # That part of gcsfs talks gRPC, which emulators do not.
+                os.environ.setdefault("GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT", "false")
+            self._log.setLevel(logging.DEBUG)
+            self._log.addFilter(self._count_retry)
+
+    _log = logging.getLogger("gcsfs")
+
+    @classmethod
+    def why_not(cls, site: Site, harness: Harness, saved: Saved | None) -> str | None:
+        is_missing = site.in_bucket and importlib.util.find_spec("gcsfs") is None
+        return first_reason(harness, "gcsfs is not installed" if is_missing else None)
+
+    def close(self) -> None:
+        self._log.removeFilter(self._count_retry)
+
+    def _count_retry(self, record: logging.LogRecord) -> bool:
+        """gcsfs tells of its retries only in its log."""
+        if "retrying after exception" in str(record.msg):
+            self._site.count_retry()
+        return record.levelno >= logging.WARNING
+
+    def _writer(self, folder: Place) -> dcp.StorageWriter:
+        from torch.distributed.checkpoint._fsspec_filesystem import FsspecWriter
+
+        writer = FsspecWriter(str(folder), sync_files=not self._site.in_bucket, **self._options)
+        return self._timed(writer, "write_data")
+
+    def _reader(self, folder: Place) -> dcp.StorageReader:
+        from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader
+
+        return self._timed(FsspecReader(str(folder), **self._options), "read_data")
+
+
+class Direct(Strategy):
+    def __init__(self, bench: Bench, site: Site, saved: Saved | None) -> None:
+        super().__init__(bench, site, saved)
+        self._pipeline = site.pipeline(bench.harness.device, bench.stopwatch, writes=saved is None)
+        self.details |= self._pipeline.transport.details
+
+    @classmethod
+    def why_not(cls, site: Site, harness: Harness, saved: Saved | None) -> str | None:
+        if saved is None or site.in_bucket:
+            return site.why_no_direct_io
+        return first_reason(harness, why_no_direct_reads(path_of(saved.folder / min(saved.manifest.files))))
+
+    def close(self) -> None:
+        self._pipeline.close()
+
+    def _saving(self, folder: Place) -> dict[str, Any]:
+        # Otherwise what all ranks have in common is spread over all files, and every rank opens every file.
+        return super()._saving(folder) | {"planner": dcp.DefaultSavePlanner(dedup_save_to_lowest_rank=True)}
+
+    def _writer(self, folder: Place) -> dcp.StorageWriter:
+        return ShardWriter(folder, self._pipeline, self._stopwatch)
+
+    def _reader(self, folder: Place) -> dcp.StorageReader:
+        metadata = pickle.loads(self._read_once(folder / METADATA))
+        return ShardReader(folder, self._pipeline, self._stopwatch, metadata)
+
+
+class Gcs(Direct):
+    @classmethod
+    def why_not(cls, site: Site, harness: Harness, saved: Saved | None) -> str | None:
+        return None if site.in_bucket else "it needs a bucket; pass --storage gs://BUCKET"
+
+
+class Async(Direct):
+    """Training waits for a copy to host memory. A thread then writes the copy as `direct` or `gcs` does."""
+
+    def __init__(self, bench: Bench, site: Site, saved: Saved | None) -> None:
+        super().__init__(bench, site, saved)
+        # The thread's collectives must not come between those of training.
+        self._group = dist.new_group(backend="gloo") if saved is None and self.layout == "shared" else None
+        self._stager = BlockingAsyncStager(cache_staged_state_dict=bench.harness.device.type == "cuda")
+
+    @classmethod
+    def why_not(cls, site: Site, harness: Harness, saved: Saved | None) -> str | None:
+        return None if site.in_bucket else super().why_not(site, harness, saved)
+
+    def close(self) -> None:
+        super().close()
+        self._stager.state_dict_cache = None
+        if self._group:
+            dist.destroy_process_group(self._group)
+
+    def _save_state(self, folder: Place) -> None:
+        with self._stopwatch.span("blocked"):
+            state = self._subject.state()
+            saving: Any = dcp.async_save(
+                state, process_group=self._group, async_stager=self._stager, **self._saving(folder)
+            )
+            self._harness.synchronize()
+        saving.result()
+
+
+STRATEGIES: dict[str, type[Strategy]] = {
+    "node-local": NodeLocal,
+    "lightning": StockLightning,
+    "fsspec": Fsspec,
+    "gcs": Gcs,
+    "direct": Direct,
+    "async": Async,
+}

@@ -1,23 +1,50 @@
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
 from pydantic import Field
 
-from workload.contract.options import MIB, Distinct, Needs, OnGpu, Options, Samples, Shape
-from workload.contract.units import CommaSeparated, Count, Size
+from workload.contract.locations import is_bucket
+from workload.contract.options import MIB, Device, Distinct, Needs, OnGpu, Options, Samples, Shape
+from workload.contract.storage_settings import StorageSettings
+from workload.contract.units import CommaSeparated, Size
+
+WriterName = Literal["torch", "discard", "python", "safetensors", "direct", "gds", "gcs"]
 
 
-class TensorIoOptions(Options):
+class TensorIoOptions(Options, StorageSettings):
     """Saves one tensor from every rank at once, then loads it cold."""
 
     uses_storage = True
 
     name: str = "tensor-io"
-    size: Annotated[Size, OnGpu(1024 * MIB)] = Field(16 * MIB, description="Size of each rank's tensor.")
-    writers: Annotated[list[Literal["torch", "direct"]], CommaSeparated, Distinct] = Field(
-        ["torch", "direct"], min_length=1, description="torch (torch.save) and direct (direct I/O)."
+    size: Annotated[Size, OnGpu(1024 * MIB)] = Field(8 * MIB, description="Size of each rank's tensor.")
+    writers: Annotated[list[WriterName], CommaSeparated, Distinct] = Field(
+        ["torch", "direct"],
+        min_length=1,
+        description="Of torch, discard, python, safetensors, direct, gds and gcs. On a bucket: torch,gcs.",
     )
     num_samples: Annotated[Samples, OnGpu(5)] = Field(3, description="Timed saves, and loads, for each writer.")
-    io_buffer_mb: Annotated[Count, Field(le=4096)] = Field(64, description="The direct writer's buffer, in MiB.")
+    gpu: Annotated[bool, OnGpu(True)] = Field(False, description="The tensor is in GPU memory.")
+    zipfile: bool = Field(True, description="torch.save's zip format; false is its legacy format.")
+    statistics: bool = Field(False, description="Also report the time spent filling the buffer and writing.")
+
+    @property
+    def package_groups(self) -> tuple[str, ...]:
+        return ("safetensors",) if "safetensors" in self.writers else ()
+
+    def resolved(self, device: Device, storage: str | None) -> Self:
+        options = super().resolved(device, storage)
+        if is_bucket(storage) and "writers" not in self.model_fields_set:
+            return options.model_copy(update={"writers": ["torch", "gcs"]})
+        return options
+
+    @property
+    def files_at_once(self) -> int:
+        """Of each rank."""
+        files = len(set(self.writers) - {"discard"})
+        return files if self.keep_files else min(files, 1)
 
     def needs(self, shape: Shape) -> Needs:
-        return Needs(memory=shape.procs * (2 * self.size + self.io_buffer_mb * MIB), disk=shape.procs * self.size)
+        buffer = min(self.buffer_bytes("gcs" in self.writers), self.size)
+        # The tensor, what was loaded, and a copy that safetensors or a bucket's file object makes on the way.
+        copies = (1 if self.gpu else 2) + bool({"safetensors", "gcs"} & set(self.writers))
+        return Needs(shape.procs * (copies * self.size + buffer), shape.procs * self.size * self.files_at_once)

@@ -1,0 +1,78 @@
+"""The note beside a checkpoint that lets a later run find it, rebuild its model and check its files."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from pydantic import BaseModel, ValidationError
+
+from workload.contract.marks import FOLDER_PREFIX, read_marks
+from workload.contract.places import Place, StorageError
+from workload.storage.faults import SUSPECT_THE_STORAGE, truncated
+
+MANIFEST = "gpubench.json"
+# shared: one checkpoint for all ranks. per-rank: one for each. scattered: one for all, on disks that are not shared.
+Layout = Literal["shared", "per-rank", "scattered"]
+
+
+class Manifest(BaseModel):
+    strategy: str
+    layout: Layout
+    world_size: int
+    seed: int
+    options: dict[str, Any]
+    # Those that the node which wrote the manifest could see.
+    files: dict[str, int]
+
+
+@dataclass(frozen=True)
+class Saved:
+    folder: Place
+    manifest: Manifest
+
+
+def read_manifest(folder: Place) -> Manifest | None:
+    if (content := (folder / MANIFEST).read()) is None:
+        return None
+    try:
+        return Manifest.model_validate_json(content)
+    except ValidationError:
+        raise StorageError("ShardCorrupt", f"{folder / MANIFEST} is corrupt.", SUSPECT_THE_STORAGE) from None
+
+
+def find_kept(root: Place) -> dict[str, Manifest]:
+    """By their paths from `root`, which is a checkpoint, a run's folder, or where the newest kept folder is sought."""
+    if manifest := read_manifest(root):
+        return {"": manifest}
+    names = root.names()
+    if found := _checkpoints_in(root, [name for name in names if not name.startswith((FOLDER_PREFIX, "."))]):
+        return found
+    for name in reversed([name for name in names if name.startswith(FOLDER_PREFIX)]):
+        run = root / name
+        if any(mark.keep for mark in read_marks(run)) and (found := _checkpoints_in(run, run.names())):
+            return {f"{name}/{inner}": manifest for inner, manifest in found.items()}
+    return {}
+
+
+def _checkpoints_in(folder: Place, names: list[str]) -> dict[str, Manifest]:
+    numbered = (name for name in names if name.rpartition("-")[2].isdecimal() and "-rank-" not in name)
+    return {name: manifest for name in numbered if (manifest := read_manifest(folder / name))}
+
+
+def check_files(saved: Saved, node_rank: int) -> None:
+    """A loader would meet the same faults, but report them in its own obscure words."""
+    folder, sizes = saved.folder, saved.folder.sizes()
+    manifest = saved.manifest if saved.manifest.layout == "shared" else read_manifest(folder)
+    if manifest is None or not sizes:
+        raise StorageError(
+            "StorageNotShared",
+            f"Node {node_rank} does not see {folder}, which node 0 does: the nodes do not share this storage.",
+            "Use storage that all nodes mount, or a bucket; or load on the nodes that saved, with node-local.",
+        )
+    for name, size in manifest.files.items():
+        if name not in sizes:
+            raise StorageError("ShardMissing", f"{folder / name} is missing.", SUSPECT_THE_STORAGE)
+        if sizes[name] < size:
+            raise truncated(folder / name, sizes[name], size)
+        if sizes[name] > size:
+            message = f"{folder / name} is corrupt: it has grown from {size:,} to {sizes[name]:,} bytes."
+            raise StorageError("ShardCorrupt", message, SUSPECT_THE_STORAGE)

@@ -1,0 +1,212 @@
+"""For each strategy: timed saves, then timed loads of the last of them, each checked byte for byte."""
+
+import contextlib
+import functools
+from dataclasses import replace
+
+from workload.benchmarks.checkpoint import content
+from workload.benchmarks.checkpoint.manifest import MANIFEST, Manifest, Saved, check_files
+from workload.benchmarks.checkpoint.sources import Source, find_source, with_kept_model
+from workload.benchmarks.checkpoint.staging import Stager
+from workload.benchmarks.checkpoint.strategies import STRATEGIES, Bench, Strategy
+from workload.benchmarks.checkpoint.subject import MakeSubject
+from workload.benchmarks.storage_results import LOAD_METRICS, SAVE_METRICS, Series
+from workload.benchmarks.storage_site import SCRATCH, Site
+from workload.contract.benchmarks.checkpoint import MODEL_OPTIONS, CheckpointOptions
+from workload.contract.places import StorageError
+from workload.contract.record import Params, RunError
+from workload.runtime.harness import Harness
+from workload.runtime.stopwatch import Stopwatch
+from workload.storage.faults import named_faults
+
+
+def measure(make_subject: MakeSubject, options: CheckpointOptions, harness: Harness) -> None:
+    source, writers = find_source(options, harness), harness.world_size
+    if source and source.kept:
+        options = with_kept_model(options, source.kept[0], harness)
+        writers = source.kept[0].manifest.world_size
+        if writers != harness.world_size and not options.load_only:
+            message = f"{source.kept[0].folder} was saved by {writers} ranks, and this run has {harness.world_size}."
+            raise RunError("CheckpointMismatch", message, "To load with another number of ranks, use load_only.")
+    if options.stage and not (source and source.site.in_bucket):
+        raise RunError("InvalidInput", "stage copies from a bucket, and none is named.", "Give restore_path as gs://.")
+    sites = _Sites(options, harness)
+    reasons = {} if options.load_only else sites.prepare_saves()
+    runner = _Runner(options, Bench(harness, make_subject(options, harness, writers), Stopwatch()), sites, source)
+    for name in options.strategies:
+        runner.measure(name, reasons.get(name))
+    if options.keep_files:
+        for site in dict.fromkeys(sites.of(name) for name, reason in reasons.items() if not reason):
+            site.say_kept()
+
+
+class _Sites:
+    def __init__(self, options: CheckpointOptions, harness: Harness) -> None:
+        self._options, self._harness, self._workplace = options, harness, harness.workplace
+
+    @functools.cached_property
+    def storage(self) -> Site:
+        place = self._workplace.on_storage(self._options)
+        return Site(place, self._workplace.storage or SCRATCH, self._options, self._harness)
+
+    @functools.cached_property
+    def scratch(self) -> Site:
+        return Site(self._workplace.on_scratch, SCRATCH, self._options, self._harness)
+
+    def of(self, strategy: str) -> Site:
+        return self.scratch if strategy == "node-local" and self._workplace.in_bucket else self.storage
+
+    def prepare_saves(self) -> dict[str, str | None]:
+        """Says what will be written. Returns why each strategy cannot save, if it cannot."""
+        options, harness = self._options, self._harness
+        if options.distributed_filesystem and (why := self.storage.why_not_shared):
+            advice = "Use a ReadWriteMany volume or a bucket, or drop distributed_filesystem."
+            raise StorageError("StorageNotShared", f"The nodes do not share the storage: {why}.", advice)
+        reasons = {name: STRATEGIES[name].why_not(self.of(name), harness, None) for name in options.strategies}
+        used, size = [self.of(name) for name in reasons if not reasons[name]], options.total_bytes(harness.world_size)
+        for site in dict.fromkeys(used):
+            count = used.count(site)
+            site.announce(count * (options.num_save_calls + 1) * size, count * size if options.keep_files else size)
+        return dict(reasons.items())
+
+
+class _Runner:
+    def __init__(self, options: CheckpointOptions, bench: Bench, sites: _Sites, source: Source | None) -> None:
+        self._options, self._bench, self._sites, self._source = options, bench, sites, source
+        self._harness, self._subject = bench.harness, bench.subject
+
+    def measure(self, name: str, why_no_save: str | None) -> None:
+        options, source = self._options, self._source
+        params: Params = {"strategy": name, **self._subject.params}
+        if why_no_save:
+            self._harness.absent([*SAVE_METRICS, *LOAD_METRICS], params, why_no_save)
+            return
+        if options.load_only:
+            assert source
+            self._harness.absent(SAVE_METRICS, params, "load_only is set")
+            self._load(name, params, source.site, source.choose(name))
+            return
+        site = self._sites.of(name)
+        with contextlib.closing(STRATEGIES[name](self._bench, site, None)) as strategy:
+            saved = self._save(name, strategy, params, site)
+        if options.save_only:
+            self._harness.absent(LOAD_METRICS, params, "save_only is set")
+        elif source and source.kept:
+            self._load(name, params, source.site, source.choose(name))
+        elif source and site is self._sites.storage:
+            self._load(name, params, source.site, replace(saved, folder=source.site.place / saved.folder.name))
+        else:
+            self._load(name, params, site, saved)
+        if site.is_keeper and not options.keep_files:
+            saved.folder.remove()
+
+    def _save(self, name: str, strategy: Strategy, params: Params, site: Site) -> Saved:
+        harness, subject, is_keeper = self._harness, self._subject, site.is_keeper
+        harness.progress(f"saving with {name}")
+        saving, folder = Series("save", site, harness, self._bench.stopwatch), site.place
+        for number in saving.rounds(self._options.num_save_calls):
+            # Only one checkpoint is there at a time, so the storage needs room for one.
+            if number and is_keeper:
+                folder.remove()
+            folder, seed = site.place / f"{name}-{number}", harness.seed_for("checkpoint", name, number)
+            content.fill(state := subject.state(), seed)
+            if not subject.state_is_live:
+                subject.restore(state, subject.progress())
+            own_bytes = content.own_bytes(state)
+            del state
+            with saving.sample(folder):
+                strategy.save(folder)
+        with named_faults("write", folder):
+            manifest = Manifest(
+                strategy=name,
+                layout=strategy.layout,
+                world_size=harness.world_size,
+                seed=seed,
+                options=self._options.model_dump(include=set(MODEL_OPTIONS)),
+                files=folder.sizes() if is_keeper else {},
+            )
+            if is_keeper:
+                (folder / MANIFEST).write(manifest.model_dump_json().encode())
+        found = saving.measurements(params, own_bytes, sum(manifest.files.values()), **strategy.details)
+        found += [saving.slowest("blocked_time", "blocked", params)] if name == "async" else []
+        harness.report(saving.size(params), *found)
+        return Saved(folder, harness.gather(manifest if harness.rank == 0 else None)[0] or manifest)
+
+    def _load(self, name: str, params: Params, site: Site, saved: Saved) -> None:
+        harness, subject, stopwatch = self._harness, self._subject, self._bench.stopwatch
+        origin, at, source_site = saved.folder, saved, site
+        if saved.manifest.world_size != harness.world_size:
+            params = params | {"saved_by_ranks": saved.manifest.world_size}
+        if self._options.stage:
+            site, params = self._sites.scratch, params | {"staged": True}
+            at = replace(saved, folder=self._harness.workplace.on_scratch / f"staged-{name}")
+        if why := self._why_no_load(name, saved) or STRATEGIES[name].why_not(site, harness, at):
+            harness.absent(LOAD_METRICS, params, why)
+            return
+        harness.progress(f"loading with {name}")
+        files, stored = self._files(source_site, saved)
+        loading, staging, stager = Series("load", site, harness, stopwatch), None, None
+        if self._options.stage:
+            with named_faults("read", origin):
+                stager = Stager(saved, subject.state(), self._options, harness)
+            staging, files = (
+                Series("stage", source_site, harness, stopwatch),
+                stager.files[harness.local_rank :: harness.procs],
+            )
+        with contextlib.closing(STRATEGIES[name](self._bench, site, at)) as strategy:
+            for _ in loading.rounds(self._options.num_load_calls):
+                subject.renew()
+                if staging and stager:
+                    with staging.sample(at.folder):
+                        stager.copy_to(harness.workplace.on_scratch / at.folder.name)
+                loading.note_flaw(site.evict([at.folder / file for file in files]))
+                with loading.sample(at.folder):
+                    strategy.load(at.folder)
+                content.check(state := subject.state(), saved.manifest.seed, self._shard_read(saved))
+                own_bytes = content.own_bytes(state)
+                del state
+                if stager and harness.local_rank == 0:
+                    at.folder.remove()
+        found = staging.measurements(params, stager.own_bytes, stager.own_bytes) if staging and stager else []
+        details = strategy.details | {"saved_by": saved.manifest.strategy}
+        harness.report(*found, *loading.measurements(params, own_bytes, stored, **details))
+
+    def _why_no_load(self, name: str, saved: Saved) -> str | None:
+        manifest, world_size = saved.manifest, self._harness.world_size
+        if manifest.layout == "scattered":
+            return "the nodes do not share this storage, and stock Lightning loads only from one that they do"
+        if manifest.layout == "shared":
+            return f"{manifest.strategy} saved this checkpoint for all ranks at once" if name == "node-local" else None
+        if manifest.world_size != world_size:
+            raise RunError(
+                "CheckpointMismatch",
+                f"{saved.folder} has a folder for each of {manifest.world_size} ranks, and this run has {world_size}.",
+                "Use as many ranks, or save with another strategy than node-local, on shared storage.",
+            )
+        if name == "lightning" or self._options.stage:
+            return f"{manifest.strategy} saved this checkpoint as a folder for each rank"
+        return None
+
+    def _files(self, site: Site, saved: Saved) -> tuple[list[str], int]:
+        """Checks them. Returns those that this rank drops from the cache, and the bytes that it counts."""
+        harness = self._harness
+        if harness.rank == 0 or (harness.local_rank == 0 and not site.in_bucket):
+            with named_faults("read", saved.folder):
+                check_files(saved, harness.node_rank)
+        if saved.manifest.layout == "shared":
+            harness.host_barrier()
+            files = saved.manifest.files
+            return list(files)[harness.local_rank :: harness.procs], sum(files.values()) if harness.rank == 0 else 0
+        own = (saved.folder / (folder := f"rank-{harness.rank}")).sizes()
+        if not own:
+            message = f"Rank {harness.rank} does not see {saved.folder / folder}."
+            raise StorageError("StorageNotShared", message, "Load on the nodes that saved, in the same order.")
+        harness.host_barrier()
+        return [f"{folder}/{name}" for name in own], sum(own.values())
+
+    def _shard_read(self, saved: Saved) -> str:
+        rank, manifest = self._harness.rank, saved.manifest
+        if manifest.layout == "per-rank":
+            return str(saved.folder / f"rank-{rank}")
+        is_own_shard = manifest.world_size == self._harness.world_size
+        return f"{saved.folder} (most likely __{rank}_0.distcp)" if is_own_shard else str(saved.folder)

@@ -1,0 +1,77 @@
+"""Copies a checkpoint from a bucket to a node's disk: only the bytes that this node's ranks will read, and once."""
+
+import os
+import pickle
+from collections import defaultdict
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import torch.distributed.checkpoint as dcp
+
+from workload.benchmarks.checkpoint.manifest import Saved
+from workload.benchmarks.checkpoint.subject import PROGRESS_FILE, State
+from workload.contract.options import MIB
+from workload.contract.places import LocalPlace, sync
+from workload.contract.storage_settings import StorageSettings
+from workload.runtime.harness import Harness
+from workload.storage.sharded import METADATA
+
+
+@dataclass(frozen=True, order=True)
+class Stretch:
+    file: str
+    start: int
+    end: int
+
+
+def joined(stretches: Iterable[Stretch]) -> list[Stretch]:
+    by_file: dict[str, list[Stretch]] = defaultdict(list)
+    for each in sorted(stretches):
+        if (before := by_file[each.file]) and each.start <= before[-1].end:
+            before[-1] = Stretch(each.file, before[-1].start, max(before[-1].end, each.end))
+        else:
+            before.append(each)
+    return [each for stretches in by_file.values() for each in stretches]
+
+
+class Stager:
+    """The copies have holes where other nodes' shards would be."""
+
+    def __init__(self, saved: Saved, state: State, settings: StorageSettings, harness: Harness) -> None:
+        from workload.storage.gcs import BucketIo
+
+        self._saved, self._io = saved, BucketIo(settings.gcs_connections, settings.gcs_part_mb * MIB, "none")
+        metadata, planner = pickle.loads((saved.folder / METADATA).read() or b""), dcp.DefaultLoadPlanner()
+        planner.set_up_planner(state, metadata)
+        entries = (metadata.storage_data[item.storage_index] for item in planner.create_local_plan().items)
+        own = [Stretch(entry.relative_path, entry.offset, entry.offset + entry.length) for entry in entries]
+        own += [Stretch(name, 0, saved.manifest.files[name]) for name in (METADATA, PROGRESS_FILE)]
+        if unknown := {each.file for each in own} - saved.manifest.files.keys():
+            raise ValueError(f"its metadata names {min(unknown)}, which is not one of its files")
+        first = harness.node_rank * harness.procs
+        of_node = joined(
+            each for of_rank in harness.gather(joined(own))[first : first + harness.procs] for each in of_rank
+        )
+        step = self._io.part_size(sum(each.end - each.start for each in of_node) // harness.procs)
+        parts = [
+            Stretch(each.file, start, min(start + step, each.end))
+            for each in of_node
+            for start in range(each.start, each.end, step)
+        ]
+        self._parts = parts[harness.local_rank :: harness.procs]
+        self.own_bytes = sum(part.end - part.start for part in self._parts)
+        self.files = sorted({part.file for part in parts})
+
+    def copy_to(self, folder: LocalPlace) -> None:
+        def copy(part: Stretch) -> None:
+            data = memoryview(bytearray(part.end - part.start))
+            self._io.open(self._saved.folder / part.file).read_into(data, part.start, len(data))
+            with os.fdopen(os.open(folder.path / part.file, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
+                file.seek(part.start)
+                file.write(data)
+
+        folder.path.mkdir(exist_ok=True)
+        with ThreadPoolExecutor(self._io.lanes) as pool:
+            list(pool.map(copy, self._parts))
+        sync(*{folder.path / part.file for part in self._parts}, folder.path)

@@ -1,0 +1,130 @@
+"""A sharded Lightning transformer after one training step."""
+
+import gc
+import itertools
+import logging
+import warnings
+import zlib
+from pathlib import Path
+from typing import Any
+
+import lightning
+import torch
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+
+from workload.benchmarks.checkpoint.measuring import measure
+from workload.benchmarks.checkpoint.model import Transformer, new_trainer
+from workload.benchmarks.checkpoint.subject import State
+from workload.contract.benchmarks.checkpoint import CheckpointOptions
+from workload.contract.limits import Limits
+from workload.contract.model_sizes import VOCABULARY
+from workload.contract.options import MIB, Shape
+from workload.contract.record import Params, RunError
+from workload.runtime.harness import Harness
+
+_TOKENS = 36
+_IDLE_RANK_MEMORY = 3 * 1024 * MIB
+# Weights, gradients, AdamW's two moments, and what it needs during its step.
+_GPU_BYTES_A_PARAMETER = 20
+_OTHER_GPU_MEMORY = 2048 * MIB
+
+
+def run(options: CheckpointOptions, harness: Harness) -> None:
+    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", module="lightning")
+    warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view|FSDP.state_dict_type|.*ShardedTensor")
+    if harness.device.type == "cuda" and not (options.load_only or options.restore_path):
+        rooms = harness.gather((Limits().memory(), torch.cuda.mem_get_info(harness.device)[0]))
+        shape = Shape(harness.num_nodes, harness.procs, "cuda")
+        fitting = shrunk_to_fit(options, shape, *(min(room) for room in zip(*rooms, strict=True)))
+        if fitting != options:
+            harness.notice(f"checkpoint has {fitting.num_layers} layers, as {options.num_layers} do not fit in memory.")
+        options = fitting
+    measure(TrainedModel, options, harness)
+
+
+def shrunk_to_fit(options: CheckpointOptions, shape: Shape, host_memory: int, gpu_memory: int) -> CheckpointOptions:
+    """Only the default size gives way."""
+    defaults = options.gpu_defaults()
+    if options.model or (options.num_layers, options.width) != (defaults["num_layers"], defaults["width"]):
+        return options
+    while options.num_layers > 1 and (
+        options.needs(shape).memory + (shape.procs + 1) * _IDLE_RANK_MEMORY > host_memory
+        or options.parameters * _GPU_BYTES_A_PARAMETER // shape.world_size + _OTHER_GPU_MEMORY > gpu_memory
+    ):
+        options = options.model_copy(update={"num_layers": options.num_layers // 2})
+    return options
+
+
+class TrainedModel:
+    def __init__(self, options: CheckpointOptions, harness: Harness, writers: int) -> None:
+        if options.sharding == "fsdp" and harness.device.type != "cuda":
+            raise RunError("NoGpu", "Lightning's FSDPStrategy runs only on GPUs.", "On CPUs, set sharding to fsdp2.")
+        self._options, self._harness = options, harness
+        self.params: Params = {"parameters": options.parameters, "optimizer": options.optimizer}
+        self.state_is_live = options.sharding == "fsdp2"
+        if options.sharding != "fsdp2":
+            self.params["sharding"] = options.sharding
+        # Lightning's two strategies name it differently, and either is to load what any strategy here saved.
+        self._model_key = "state_dict" if options.sharding == "fsdp2" else "model"
+        torch.manual_seed(harness.seed_for("model", harness.rank))
+        self._tokens = _tokens(options.text_file, harness.rank)
+        if not options.load_only:
+            harness.progress(f"training one step of {options.parameters / 1e6:.1f} M parameters")
+        self._build(steps=0 if options.load_only else 1)
+
+    def state(self) -> State:
+        model, optimizer = get_state_dict(self._model, self._trainer.optimizers[0])
+        return {self._model_key: model, "optimizer_0": optimizer}
+
+    def progress(self) -> dict[str, Any]:
+        return {
+            "epoch": self._trainer.current_epoch,
+            "global_step": self._trainer.global_step,
+            "pytorch-lightning_version": lightning.__version__,
+            "loops": {"fit_loop": self._trainer.fit_loop.state_dict()},
+            "lr_schedulers": [],
+        }
+
+    def restore(self, state: State, progress: dict[str, Any]) -> None:
+        optimizer = self._trainer.optimizers[0]
+        set_state_dict(
+            self._model, optimizer, model_state_dict=state[self._model_key], optim_state_dict=state["optimizer_0"]
+        )
+        self._restore_progress(progress)
+
+    def renew(self) -> None:
+        del self._trainer, self._model
+        gc.collect()
+        self._build(steps=0)
+
+    def save_stock(self, folder: Path) -> None:
+        self._trainer.save_checkpoint(folder, weights_only=False)
+
+    def load_stock(self, folder: Path) -> None:
+        self._restore_progress(self._trainer.strategy.load_checkpoint(folder, weights_only=True))
+
+    def _restore_progress(self, progress: dict[str, Any]) -> None:
+        self._trainer.fit_loop.load_state_dict(progress["loops"]["fit_loop"])
+
+    def _build(self, steps: int) -> None:
+        self._trainer = new_trainer(self._options, self._harness, steps)
+        self._trainer.fit(Transformer(self._options), itertools.repeat(self._tokens))
+        assert self._trainer.strategy.model is not None
+        self._model = self._trainer.strategy.model
+        self._trainer.optimizers[0].zero_grad()
+
+
+def _tokens(text_file: str | None, rank: int) -> torch.Tensor:
+    if text_file is None:
+        return torch.randint(VOCABULARY, (1, _TOKENS))
+    advice = "Give a text file that every node has at this path, or drop text_file for synthetic text."
+    try:
+        with Path(text_file).expanduser().open("rb") as file:
+            words = file.read(4 * MIB).split()
+    except OSError as error:
+        raise RunError("InvalidInput", f"Cannot read text_file {text_file}: {error.strerror}.", advice) from None
+    if not words:
+        raise RunError("InvalidInput", f"text_file {text_file} has no words.", advice)
+    own = (words[(rank * _TOKENS + position) % len(words)] for position in range(_TOKENS))
+    return torch.tensor([[zlib.crc32(word) % VOCABULARY for word in own]])

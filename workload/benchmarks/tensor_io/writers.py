@@ -1,0 +1,258 @@
+"""The ways of saving one tensor until it is durable, each with the way of loading that goes with it."""
+
+import importlib.util
+import io
+import os
+from dataclasses import dataclass
+from typing import IO, Any, ClassVar, cast
+
+import torch
+
+from workload.benchmarks.storage_site import Site, first_reason
+from workload.contract.benchmarks.tensor_io import TensorIoOptions
+from workload.contract.options import MIB
+from workload.contract.places import LocalPlace, Place, StorageError, sync
+from workload.runtime.harness import Harness
+from workload.runtime.stopwatch import Stopwatch
+from workload.storage.direct import ALIGNMENT, path_of
+from workload.storage.faults import SUSPECT_THE_STORAGE
+from workload.storage.files import Filesystem
+from workload.storage.gds import GdsIo, why_compatibility_mode
+from workload.storage.pipeline import Wanted, host_memory
+from workload.storage.torch_format import envelope
+
+_NEEDS_FILESYSTEM = "it needs a filesystem, and the storage is a bucket"
+
+
+@dataclass(frozen=True)
+class Bench:
+    options: TensorIoOptions
+    harness: Harness
+    site: Site
+    # The tensor's, which may be the CPU on a GPU node.
+    device: torch.device
+    stopwatch: Stopwatch
+
+
+class Writer:
+    """`torch.save` and `torch.load` on a path, or on the client's file object for a bucket."""
+
+    suffix = ".pt"
+    stores = True
+    has_legacy_format = True
+    writes_torch_format_itself = False
+    # What `statistics` can tell apart.
+    spans: ClassVar[tuple[str, ...]] = ()
+
+    def __init__(self, bench: Bench) -> None:
+        self._bench, self._stopwatch, self._device = bench, bench.stopwatch, bench.device
+        self.details: dict[str, Any] = {}
+
+    @classmethod
+    def why_not(cls, bench: Bench) -> str | None:
+        """The same on every rank."""
+        return None
+
+    def save(self, tensor: torch.Tensor, file: Place) -> None:
+        if isinstance(file, LocalPlace):
+            self._torch_save(tensor, file.path)
+            self._sync(file)
+        else:
+            with _open_object(file, "wb", ignore_flush=True) as stream:
+                self._torch_save(tensor, stream)
+
+    def load(self, file: Place) -> torch.Tensor:
+        if isinstance(file, LocalPlace):
+            return self._torch_load(file.path)
+        with _open_object(file, "rb") as stream:
+            return self._torch_load(stream)
+
+    def close(self) -> None:
+        pass
+
+    def _torch_save(self, tensor: torch.Tensor, target: Any) -> None:
+        torch.save(tensor, target, _use_new_zipfile_serialization=self._bench.options.zipfile)
+
+    def _torch_load(self, source: Any) -> torch.Tensor:
+        return cast(torch.Tensor, torch.load(source, map_location=self._device, weights_only=True))
+
+    def _sync(self, file: Place) -> None:
+        with self._stopwatch.span("sync"):
+            sync(path_of(file), path_of(file).parent)
+
+
+def _open_object(file: Any, mode: str, **options: Any) -> Any:
+    return file.blob.open(mode, retry=file.bucket.retry, **options)
+
+
+class _CountingFile(io.RawIOBase):
+    """Has no descriptor, so that every byte comes through `write`."""
+
+    def __init__(self, inner: IO[bytes] | None, stopwatch: Stopwatch) -> None:
+        self._inner, self._stopwatch = inner, stopwatch
+        self.counts = {"write_calls": 0, "serialized_bytes": 0}
+
+    def write(self, data: Any) -> int:
+        self.counts["write_calls"] += 1
+        self.counts["serialized_bytes"] += (size := memoryview(data).nbytes)
+        if self._inner:
+            with self._stopwatch.span("write"):
+                self._inner.write(data)
+        return size
+
+
+class Discard(Writer):
+    stores = False
+
+    def save(self, tensor: torch.Tensor, file: Place) -> None:
+        self._torch_save(tensor, counting := _CountingFile(None, self._stopwatch))
+        self.details = dict(counting.counts)
+
+
+class Buffered(Writer):
+    spans = ("write", "sync")
+
+    @classmethod
+    def why_not(cls, bench: Bench) -> str | None:
+        return _NEEDS_FILESYSTEM if bench.site.in_bucket else None
+
+    def save(self, tensor: torch.Tensor, file: Place) -> None:
+        with path_of(file).open("wb") as stream:
+            self._torch_save(tensor, counting := _CountingFile(stream, self._stopwatch))
+        self._sync(file)
+        self.details = dict(counting.counts)
+
+    def load(self, file: Place) -> torch.Tensor:
+        with path_of(file).open("rb") as stream:
+            return self._torch_load(stream)
+
+
+class Safetensors(Writer):
+    suffix = ".safetensors"
+    has_legacy_format = False
+
+    @classmethod
+    def why_not(cls, bench: Bench) -> str | None:
+        missing = None if importlib.util.find_spec("safetensors") else "safetensors is not installed"
+        return _NEEDS_FILESYSTEM if bench.site.in_bucket else first_reason(bench.harness, missing)
+
+    def save(self, tensor: torch.Tensor, file: Place) -> None:
+        from safetensors.torch import save_file
+
+        save_file({"tensor": tensor}, path_of(file))
+        self._sync(file)
+
+    def load(self, file: Place) -> torch.Tensor:
+        from safetensors.torch import load_file
+
+        # What it returns only maps the file, and nothing has been read until that is copied.
+        return cast(torch.Tensor, load_file(path_of(file))["tensor"].to(self._device, copy=True))
+
+
+class Direct(Writer):
+    writes_torch_format_itself = True
+    spans = ("fill", "write", "sync")
+
+    def __init__(self, bench: Bench) -> None:
+        super().__init__(bench)
+        self._size = bench.options.size
+        self._around = envelope(torch.uint8, (self._size,), bench.options.zipfile)
+        self._pipeline = bench.site.pipeline(bench.device, bench.stopwatch)
+        self.details = self._pipeline.transport.details
+
+    @classmethod
+    def why_not(cls, bench: Bench) -> str | None:
+        return bench.site.why_no_direct_io
+
+    def save(self, tensor: torch.Tensor, file: Place) -> None:
+        self._pipeline.write(file, self._size + len(self._around), [self._around.head, tensor, self._around.tail])
+
+    def load(self, file: Place) -> torch.Tensor:
+        around, start = self._around, len(self._around.head)
+        if self._device.type == "cpu":
+            # Lying in its pages as it does in the file's blocks, it is read with no copy.
+            tensor = host_memory(self._size, skew=start % ALIGNMENT)
+        else:
+            tensor = torch.empty(self._size, dtype=torch.uint8, device=self._device)
+        head, tail = (ends := torch.empty(len(around), dtype=torch.uint8)).tensor_split([start])
+        self._pipeline.read(
+            [Wanted(file, 0, head), Wanted(file, start, tensor), Wanted(file, start + self._size, tail)]
+        )
+        if ends.numpy().tobytes() != around.head + around.tail:
+            raise StorageError("ShardCorrupt", f"{file} is corrupt: its header has changed.", SUSPECT_THE_STORAGE)
+        return tensor
+
+    def close(self) -> None:
+        self._pipeline.close()
+
+
+class Gcs(Direct):
+    @classmethod
+    def why_not(cls, bench: Bench) -> str | None:
+        return None if bench.site.in_bucket else "it needs a bucket; pass --storage gs://BUCKET"
+
+
+class Gds(Writer):
+    has_legacy_format = False
+    writes_torch_format_itself = True
+    spans = ("write", "sync")
+
+    def __init__(self, bench: Bench) -> None:
+        super().__init__(bench)
+        self._size = bench.options.size
+        # cuFile takes the direct path only at aligned offsets, which the legacy format cannot give.
+        self._around = envelope(torch.uint8, (self._size,), alignment=ALIGNMENT)
+        self._io = GdsIo(bench.device, bench.options.io_buffer_mb * MIB)
+        filesystem = Filesystem.of(path_of(bench.site.place))
+        why = first_reason(bench.harness, why_compatibility_mode(filesystem, os.environ))
+        self.details = {"compatibility_mode": bool(why)} | ({"why_compatibility_mode": why} if why else {})
+        if why:
+            bench.harness.notice(f"gds ran in cuFile's compatibility mode, through host memory, because {why}.")
+
+    @classmethod
+    def why_not(cls, bench: Bench) -> str | None:
+        if bench.device.type != "cuda":
+            return "it needs a tensor on a GPU"
+        return bench.site.why_no_direct_io or first_reason(bench.harness, cls._try(bench))
+
+    @staticmethod
+    def _try(bench: Bench) -> str | None:
+        trial, gds = bench.site.place / f"trial-{bench.harness.rank}", GdsIo(bench.device, ALIGNMENT)
+        try:
+            trial.write(b"")
+            gds.write(path_of(trial), 0, torch.zeros(ALIGNMENT, dtype=torch.uint8, device=bench.device))
+        except RuntimeError as error:
+            return f"cuFile does not work here: {str(error).splitlines()[0]}"
+        finally:
+            gds.close()
+            trial.unlink()
+        return None
+
+    def save(self, tensor: torch.Tensor, file: Place) -> None:
+        start = len(self._around.head)
+        with path_of(file).open("wb") as stream:
+            stream.write(self._around.head)
+            stream.seek(start + self._size)
+            stream.write(self._around.tail)
+        with self._stopwatch.span("write"):
+            self._io.write(path_of(file), start, tensor)
+        self._sync(file)
+
+    def load(self, file: Place) -> torch.Tensor:
+        tensor = torch.empty(self._size, dtype=torch.uint8, device=self._device)
+        self._io.read(path_of(file), len(self._around.head), tensor)
+        return tensor
+
+    def close(self) -> None:
+        self._io.close()
+
+
+WRITERS: dict[str, type[Writer]] = {
+    "torch": Writer,
+    "discard": Discard,
+    "python": Buffered,
+    "safetensors": Safetensors,
+    "direct": Direct,
+    "gds": Gds,
+    "gcs": Gcs,
+}

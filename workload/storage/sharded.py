@@ -1,0 +1,173 @@
+"""A writer and a reader for torch.distributed.checkpoint, on a pipeline. The files are those of torch's own writer."""
+
+import dataclasses
+import io
+import math
+import pickle
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.distributed.checkpoint import LoadPlan, LoadPlanner, Metadata, ReadItem, SavePlan, SavePlanner
+from torch.distributed.checkpoint.filesystem import CURRENT_DCP_VERSION, _StorageInfo
+from torch.distributed.checkpoint.metadata import TensorStorageMetadata
+from torch.distributed.checkpoint.planner import LoadItemType
+from torch.distributed.checkpoint.storage import StorageReader, StorageWriter, WriteResult
+from torch.futures import Future
+
+from workload.contract.places import LocalPlace, Place
+from workload.runtime.data import as_bytes
+from workload.runtime.stopwatch import Stopwatch
+from workload.storage.pipeline import Pipeline, Wanted
+from workload.storage.torch_format import envelope
+
+METADATA = ".metadata"
+# An attribute of a tensor's entry in the metadata, which torch's reader passes over.
+_DATA_OFFSET = "data_offset"
+
+
+def _done(result: Any) -> Future[Any]:
+    future: Future[Any] = Future()
+    future.set_result(result)
+    return future
+
+
+class _AtOnePlace:
+    def __init__(self, folder: Place, pipeline: Pipeline, stopwatch: Stopwatch) -> None:
+        self._folder, self._pipeline, self._stopwatch = folder, pipeline, stopwatch
+
+    def reset(self, checkpoint_id: object = None) -> None:
+        if checkpoint_id is not None:
+            raise ValueError("The folder is given to the constructor, not as a checkpoint_id.")
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: object) -> bool:
+        return False
+
+
+class ShardWriter(_AtOnePlace, StorageWriter):
+    """One file a rank. A tensor goes from its device to the buffer while earlier parts are on their way."""
+
+    def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
+        if isinstance(self._folder, LocalPlace):
+            self._folder.path.mkdir(parents=True, exist_ok=True)
+
+    def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
+        return plan
+
+    def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
+        return [dataclasses.replace(plan, storage_data=f"__{rank}_0.distcp") for rank, plan in enumerate(plans)]
+
+    def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
+        resolved = [(item, planner.resolve_data(item)) for item in plan.items]
+        # What every rank reads, the settings and the step counters, lies together, and takes one request.
+        resolved.sort(key=lambda pair: isinstance(pair[1], torch.Tensor) and pair[1].dim() > 0)
+        results, pieces, size = [], list[bytes | torch.Tensor](), 0
+        for item, data in resolved:
+            if isinstance(data, torch.Tensor):
+                around = envelope(data.dtype, tuple(data.shape))
+                entry = _StorageInfo(plan.storage_data, size, len(around) + data.nbytes)
+                setattr(entry, _DATA_OFFSET, size + len(around.head))
+                pieces += [around.head, data, around.tail]
+            else:
+                entry = _StorageInfo(plan.storage_data, size, len(content := data.getvalue()))
+                pieces.append(content)
+            results.append(WriteResult(item.index, entry.length, entry))
+            size += entry.length
+        with self._stopwatch.span("own"):
+            self._pipeline.write(self._folder / plan.storage_data, size, _flattened(pieces))
+        return _done(results)
+
+    def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
+        metadata.version = CURRENT_DCP_VERSION
+        metadata.storage_data = {result.index: result.storage_data for of_rank in results for result in of_rank}
+        (self._folder / METADATA).write(pickle.dumps(metadata))
+
+
+def _flattened(pieces: list[bytes | torch.Tensor]) -> Iterator[bytes | torch.Tensor]:
+    for piece in pieces:
+        if isinstance(piece, bytes):
+            yield piece
+        elif piece.numel():
+            yield as_bytes(piece.contiguous())
+
+
+class ShardReader(_AtOnePlace, StorageReader):
+    """Reads just the bytes that this rank needs, straight into its tensors."""
+
+    def __init__(self, folder: Place, pipeline: Pipeline, stopwatch: Stopwatch, metadata: Metadata) -> None:
+        super().__init__(folder, pipeline, stopwatch)
+        self._metadata = metadata
+
+    def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
+        return self._metadata
+
+    def set_up_storage_reader(self, metadata: Metadata, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
+        return plan
+
+    def prepare_global_plan(self, plans: list[LoadPlan]) -> list[LoadPlan]:
+        return plans
+
+    def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
+        wanted: list[Wanted] = []
+        afterwards: list[Callable[[], None]] = []
+        held = 0
+        with self._stopwatch.span("own"):
+            for item in plan.items:
+                entry = self._metadata.storage_data[item.storage_index]
+                file = self._folder / entry.relative_path
+                target = planner.resolve_tensor(item).detach() if item.type == LoadItemType.TENSOR else None
+                if target is not None and not target.numel():
+                    continue
+                if target is not None and (offset := self._offset_of_run(item, entry, target)) is not None:
+                    wanted.append(Wanted(file, offset, as_bytes(target)))
+                    afterwards.append(_committing(planner, item, target))
+                else:
+                    wanted.append(Wanted(file, entry.offset, whole := torch.empty(entry.length, dtype=torch.uint8)))
+                    afterwards.append(_unpacking(planner, item, whole, target))
+                    held += entry.length
+                if held > self._pipeline.transport.budget:
+                    self._fetch(wanted, afterwards)
+                    held = 0
+            self._fetch(wanted, afterwards)
+        return _done(None)
+
+    def _fetch(self, wanted: list[Wanted], afterwards: list[Callable[[], None]]) -> None:
+        self._pipeline.read(wanted)
+        for step in afterwards:
+            step()
+        wanted.clear()
+        afterwards.clear()
+
+    def _offset_of_run(self, item: ReadItem, entry: Any, target: torch.Tensor) -> int | None:
+        """Where the item's bytes begin, if they are one run in the file and in the target: whole rows are."""
+        stored = self._metadata.state_dict_metadata[item.storage_index.fqn]
+        if not (hasattr(entry, _DATA_OFFSET) and isinstance(stored, TensorStorageMetadata) and target.is_contiguous()):
+            return None
+        if stored.properties.dtype != target.dtype or item.lengths[1:] != stored.size[1:]:
+            return None
+        rows_before = item.storage_offsets[0] if item.lengths else 0
+        return int(getattr(entry, _DATA_OFFSET) + rows_before * math.prod(item.lengths[1:]) * target.element_size())
+
+
+def _committing(planner: LoadPlanner, item: ReadItem, target: torch.Tensor) -> Callable[[], None]:
+    return lambda: planner.commit_tensor(item, target)
+
+
+def _unpacking(
+    planner: LoadPlanner, item: ReadItem, whole: torch.Tensor, target: torch.Tensor | None
+) -> Callable[[], None]:
+    def unpack() -> None:
+        content = io.BytesIO(whole.numpy().data)
+        if target is None:
+            planner.load_bytes(item, content)
+            return
+        tensor = torch.load(content, map_location="cpu", weights_only=True)
+        for dimension, (offset, length) in enumerate(zip(item.storage_offsets, item.lengths, strict=True)):
+            tensor = tensor.narrow(dimension, offset, length)
+        planner.commit_tensor(item, target.copy_(tensor))
+
+    return unpack

@@ -1,0 +1,101 @@
+"""A node's hold on a workplace: it marks the folders, keeps the marks fresh, and removes all when the ranks end."""
+
+import contextlib
+import shutil
+import threading
+
+from workload.contract.marks import MARK_PREFIX, RENEWAL, Mark
+from workload.contract.options import Options, Shape
+from workload.contract.places import LocalPlace, Place, StorageError
+from workload.contract.storage_settings import StorageSettings
+from workload.contract.units import format_size
+from workload.storage.workplace import Workplace
+
+
+def check_room(folder: LocalPlace, needed: int, writer: str, limit: int | None = None) -> None:
+    free = shutil.disk_usage(folder.path).free
+    if needed > (free := min(free, limit or free)):
+        raise StorageError(
+            "StorageFull",
+            f"{writer} will write {format_size(needed)} in {folder.path.parent}, "
+            f"which has room for {format_size(free)}.",
+            "Lower the benchmark's size, or point --storage elsewhere.",
+        )
+
+
+class Tenancy:
+    """`begin` and `end` block, and `end` may be called while `begin` is still at work in another thread."""
+
+    def __init__(self, workplace: Workplace, options: Options, shape: Shape) -> None:
+        self._workplace, self._options, self._shape = workplace, options, shape
+        self._keeps = isinstance(options, StorageSettings) and options.keep_files and options.writes_to_storage
+        self._mark_name = f"{MARK_PREFIX}{workplace.node_rank}"
+        self._folders: list[Place] = []
+        self._lock, self._ended = threading.Lock(), threading.Event()
+
+    def begin(self) -> None:
+        workplace, options = self._workplace, self._options
+        with self._lock:
+            if self._ended.is_set():
+                return
+            on_scratch = options.scratch_bytes(self._shape, workplace.storage)
+            if on_scratch or (workplace.storage is None and options.writes_to_storage):
+                self._take(workplace.on_scratch, on_scratch, workplace.scratch_limit)
+            if workplace.storage is not None and options.writes_to_storage:
+                self._take(workplace.on_storage(options), options.needs(self._shape).disk)
+        threading.Thread(target=self._renew_marks, daemon=True).start()
+
+    def end(self, has_finished: bool) -> list[str]:
+        """Says what is left, if anything."""
+        self._ended.set()
+        leftovers = []
+        with self._lock:
+            for folder in self._folders:
+                try:
+                    if not (self._keeps and self._holds_files(folder)):
+                        self._remove(folder, has_finished)
+                    elif not has_finished:
+                        leftovers.append(f"Kept what was written in {folder}.")
+                except (StorageError, OSError) as error:
+                    leftovers.append(f"{error} `orchestrator clean --storage {folder}` removes what is left.")
+        return leftovers
+
+    def _take(self, folder: Place, needed: int, limit: int | None = None) -> None:
+        if not isinstance(folder, LocalPlace):
+            self._mark(folder)
+            self._folders.append(folder)
+            return
+        try:
+            folder.path.mkdir(parents=True, exist_ok=True)
+            self._folders.append(folder)
+            check_room(folder, needed, "This node", limit)
+            self._mark(folder)
+        except OSError as error:
+            advice = "Give a folder that this user can write to. For a volume on a cluster, see cluster.fs_group."
+            message = f"Cannot write in {folder.path.parent}: {error.strerror}."
+            raise StorageError("StorageNotWritable", message, advice) from None
+
+    def _mark(self, folder: Place) -> None:
+        mark, content = folder / self._mark_name, Mark.of_this_process(folder.name, self._keeps).model_dump_json()
+        if isinstance(mark, LocalPlace):
+            # A sync could flush what a rank is being timed on.
+            mark.write(content.encode(), durable=False)
+        else:
+            mark.write(content.encode())
+
+    def _renew_marks(self) -> None:
+        while not self._ended.wait(RENEWAL.total_seconds()):
+            # The ranks meet the same fault, and report it.
+            with self._lock, contextlib.suppress(StorageError, OSError):
+                for folder in () if self._ended.is_set() else self._folders:
+                    self._mark(folder)
+
+    def _holds_files(self, folder: Place) -> bool:
+        return any(not name.startswith(MARK_PREFIX) for name in folder.names())
+
+    def _remove(self, folder: Place, has_finished: bool) -> None:
+        # After a failure any node may be the last to write, so each clears the whole prefix. Otherwise node 0 does.
+        if has_finished and self._workplace.node_rank and not isinstance(folder, LocalPlace):
+            (folder / self._mark_name).unlink()
+        else:
+            folder.remove(last=MARK_PREFIX)

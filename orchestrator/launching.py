@@ -21,11 +21,10 @@ from orchestrator.progress import Progress
 from orchestrator.results.store import Launch, Store, data_folder
 from orchestrator.spec import LaunchSpec
 from workload.contract.errors import UsageError
+from workload.contract.handover import DISRUPTION_REASONS
 from workload.contract.record import Record, RunError, new_record
 from workload.contract.record_files import StoreError
 from workload.contract.units import counted, format_duration
-
-_NO_TALKING_TO_IT = ("ClusterUnreachable", "Unauthorized")
 
 
 @dataclass(frozen=True)
@@ -76,6 +75,8 @@ def _launch_on_cluster(spec: LaunchSpec, session: Session, detach: bool) -> Reco
             plan = preflight.checked_plan(api, spec, survey)
             opening = plan.handover.opening
             session.progress.say(_describe(plan, api))
+            for notice in opening.notices:
+                session.progress.say(f"Note: {notice}")
             if shortage := preflight.shortage(plan, survey):
                 session.progress.say(f"Warning: {shortage}")
             session.store.begin(Launch(opening=opening, context=api.context, namespace=api.namespace))
@@ -94,14 +95,12 @@ def see_through(api: Api, top: Top, session: Session, cancel: bool = False) -> R
     try:
         outcome = Follower(api, top, session.progress).follow(session.interrupts, cancel)
     except RunError as error:
-        if error.failure.reason in _NO_TALKING_TO_IT:
-            # Nothing is stored, so that a later `attach` can give the run's true record.
-            error.failure.advice = f"The run may still be going. Later, run `orchestrator attach {top.run_id}`."
-            return ended(opening, error.failure)
-        outcome = Outcome(ended(opening, error.failure))
-    if outcome.record.failure and outcome.record.failure.reason == "ResultsLost":
-        with contextlib.suppress(StoreError):
-            outcome.record = session.store.record(top.run_id) or outcome.record
+        # Nothing is stored or removed, so that a later `attach` can give the run's true record.
+        again = f"The run is left on the cluster: `orchestrator attach {top.run_id}` collects it."
+        error.failure.advice = " ".join(filter(None, [error.failure.advice, again]))
+        return ended(opening, error.failure)
+    if not outcome.is_whole:
+        outcome.record = _with_rank_0s_copy(outcome.record, session.store)
     record = keep(outcome, session)
     if not opening.spec.get("keep") or record.status == "cancelled":
         _clean_up(lambda: objects.remove(api, top.kind, top.run_id), session)
@@ -112,6 +111,23 @@ def see_through(api: Api, top: Top, session: Session, cancel: bool = False) -> R
             _clean_up(lambda: objects.stop_pods(api, top), session)
         session.progress.say(f"Kept {top.kind}/{top.name} in {api.namespace}. `orchestrator clean` removes it.")
     return record
+
+
+def _with_rank_0s_copy(record: Record, store: Store) -> Record:
+    """Rank 0's own file has what its log lost. The launcher may still know better why a node went."""
+    try:
+        copy = store.record(record.run_id)
+    except StoreError:
+        copy = None
+    if copy is None:
+        return record
+    if copy.failure and copy.failure.reason in DISRUPTION_REASONS:
+        # Such a file may be an earlier attempt's.
+        if record.environment.get("restarts"):
+            return record
+        if record.failure and record.failure.reason not in ("ResultsLost", "JobFailed"):
+            return copy.model_copy(update={"status": record.status, "failure": record.failure})
+    return copy
 
 
 def keep(outcome: Outcome, session: Session) -> Record:
@@ -153,7 +169,7 @@ def _describe(plan: Plan, api: Api) -> str:
 def _detach_advice(plan: Plan) -> str:
     attach = f"`orchestrator attach {plan.run_id}` follows the run and collects its results."
     if plan.handover.store:
-        return f"{attach} Rank 0 also writes them to {plan.spec.store}."
+        return f"{attach} Rank 0 also writes them to {plan.spec.store}, if its pod may: try `doctor --probe`."
     return (
         f"{attach} Until then they are only in rank 0's log, which lasts {format_duration(plan.ttl_seconds)} after the "
         "run ends (cluster.ttl), or until its node is scaled down. A gs:// or pvc:// store keeps them for good."

@@ -87,16 +87,23 @@ def logs(typed: str, node_rank: int, where: Where, store: Store) -> bytes:
     raise UsageError(f"Run {run_id} has no log of node {node_rank}. {have}")
 
 
-def clean(where: Where, session: Session, unfinished_too: bool, dry_run: bool) -> Iterator[str]:
+def clean(where: Where, session: Session, everything: bool, dry_run: bool) -> Iterator[str]:
     """Removes finished runs, having collected them, and objects whose run is gone. Yields what it does."""
     api, verb = where.connect(), "Would remove" if dry_run else "Removed"
     runs = objects.find_runs(api)
     for run_id, top in sorted(runs.items()):
-        if not top.has_finished and not unfinished_too:
+        if not top.has_finished and not everything:
             yield f"Left {top.kind}/{top.name}: it has not finished. --all cancels such runs."
             continue
-        if not dry_run:
-            _collect_and_remove(api, top, session)
+        is_ours = (
+            session.store.launch(run_id) or session.store.final_record(run_id) or top.handover.opening.spec.get("keep")
+        )
+        if not is_ours and not everything:
+            yield f"Left {top.kind}/{top.name}: someone else may yet collect it. --all collects it here."
+            continue
+        if not dry_run and not _collect_and_remove(api, top, session):
+            yield f"Left {top.kind}/{top.name}: its results could not be collected. Try `orchestrator attach {run_id}`."
+            continue
         yield f"{verb} {top.kind}/{top.name}" + ("" if dry_run else f"; `orchestrator show {run_id}` has its record")
     for orphan in objects.orphans(api, runs):
         if not dry_run:
@@ -104,11 +111,14 @@ def clean(where: Where, session: Session, unfinished_too: bool, dry_run: bool) -
         yield f"{verb} {orphan.kind.lower()}/{orphan.name}"
 
 
-def _collect_and_remove(api: Api, top: Top, session: Session) -> None:
+def _collect_and_remove(api: Api, top: Top, session: Session) -> bool:
     if session.store.final_record(top.run_id) is None:
         see_through(api, top, session, cancel=True)
+    if session.store.final_record(top.run_id) is None:
+        return False
     objects.remove(api, top.kind, top.run_id)
     objects.remove_unowned(api, top.run_id)
+    return True
 
 
 def _await_local(launch: Launch, session: Session, cancel: bool) -> Record:

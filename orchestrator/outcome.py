@@ -20,6 +20,8 @@ class Outcome:
     attachments: dict[str, bytes] = field(default_factory=dict)
     # Rank 0 ended the run, so its nodes exit without being made to.
     ends_by_itself: bool = False
+    # Every result line arrived.
+    is_whole: bool = False
 
 
 def ended(opening: Record, failure: Failure) -> Record:

@@ -49,6 +49,7 @@ fast_network:
           image: us-docker.pkg.dev/gce-ai-infra/gpudirect-tcpx/tcpgpudmarxd-dev
           # As an ordinary container it would keep the pod from ever completing.
           restartPolicy: Always
+          terminationMessagePolicy: FallbackToLogsOnError
           command:
             - /tcpgpudmarxd/build/app/tcpgpudmarxd
             - --gpu_nic_preset

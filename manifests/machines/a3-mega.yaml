@@ -34,6 +34,7 @@ fast_network:
           image: us-docker.pkg.dev/gce-ai-infra/gpudirect-tcpxo/tcpgpudmarxd-dev
           # As an ordinary container it would keep the pod from ever completing.
           restartPolicy: Always
+          terminationMessagePolicy: FallbackToLogsOnError
           command:
             - /bin/sh
             - -c

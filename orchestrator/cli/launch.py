@@ -113,7 +113,7 @@ def doctor(
       orchestrator doctor --probe --machine a3-mega --storage pvc://checkpoints
     """
     from orchestrator.kubernetes.doctor import examine
-    from orchestrator.kubernetes.probe import run_probe
+    from orchestrator.kubernetes.trial_pod import run_probe
 
     spec = flags.spec_from(invocation)
     is_healthy = _print_findings(examine(spec))

@@ -24,9 +24,14 @@ _RUN_AGAIN = "Run again. With a JobSet, --max-restarts does that by itself."
 # On a node that has just joined, drivers and networks take a while to appear.
 _NEW_NODE_SECONDS = 60
 _LASTING_MOUNT_FAULT = re.compile(
-    r'(secret|configmap) "[^"]+" not found|hostPath type check|Multi-Attach'
+    r'(secret|configmap) "[^"]+" not found|hostPath type check'
     r"|Unauthenticated|PermissionDenied|NotFound|InvalidArgument"
 )
+# Many nodes pulling gigabytes at once get throttled or cut off, and the kubelet tries again.
+_PASSING_PULL_FAULT = re.compile(
+    r"QPS exceeded|[Tt]oo ?[Mm]any ?[Rr]equests|: 50[0234] |connection reset|unexpected EOF|TLS handshake timeout"
+)
+_PULL_RETRY_SECONDS = 180
 _BUILD_AN_IMAGE = (
     "Name a mirror with --pip-index-url, or use an image that needs none. In the project's folder:\n"
     "  docker build -t REGISTRY/gpubench .\n  docker push REGISTRY/gpubench\n"
@@ -170,20 +175,13 @@ def _crashed(view: View) -> Failure | None:
 def _image_not_pulled(view: View) -> Failure | None:
     for pod in view.pods:
         for container in (*pod.others, pod.workload):
-            if container.reason in ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull"):
-                # Many nodes pulling at once get throttled, and the kubelet tries again.
-                if re.search(r"QPS exceeded|[Tt]oo ?[Mm]any ?[Rr]equests|Service Unavailable", container.message):
-                    continue
-                advice = (
-                    "Check the name and tag, that the nodes can reach the registry, and cluster.image_pull_secrets."
-                )
-                return _of(
-                    pod,
-                    "ImagePullFailed",
-                    f"The image {container.image} cannot be pulled.",
-                    advice,
-                    [container.message],
-                )
+            if container.reason not in ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull"):
+                continue
+            failed = [each for each in view.events if each.about_uid == pod.uid and "Failed to pull" in each.message]
+            said = failed[-1].message if failed else container.message
+            if not _PASSING_PULL_FAULT.search(said) or (failed and view.now - failed[0].first > _PULL_RETRY_SECONDS):
+                advice = "Check the name and tag, that nodes can reach the registry, and cluster.image_pull_secrets."
+                return _of(pod, "ImagePullFailed", f"The image {container.image} cannot be pulled.", advice, [said])
     return None
 
 
@@ -204,23 +202,11 @@ def _container_not_made(view: View) -> Failure | None:
 @_rule
 def _sidecar_failed(view: View) -> Failure | None:
     for pod in view.pods:
-        for container in pod.others:
-            if (
-                pod.deleted is None
-                and pod.workload.state != "terminated"
-                and (container.restarts or container.exit_code)
-            ):
-                advice = (
-                    f"See `kubectl logs {pod.name} -c {container.name}`. "
-                    "A network daemon's version must suit the node's plugin: set cluster.sidecar_tag."
-                )
-                return _of(
-                    pod,
-                    "SidecarFailed",
-                    f"The container {container.name} failed.",
-                    advice,
-                    telling_lines(container.message.encode()),
-                )
+        for container in pod.others if pod.deleted is None and pod.workload.state != "terminated" else ():
+            if (ended := container.previous or container).exit_code or container.restarts:
+                message = f"The container {container.name} exited with code {ended.exit_code} ({ended.reason})."
+                advice = "A network daemon's version must suit the node's plugin: set cluster.sidecar_tag."
+                return _of(pod, "SidecarFailed", message, advice, telling_lines(ended.message.encode()))
     return None
 
 
@@ -229,7 +215,8 @@ def _volume_not_mounted(view: View) -> Failure | None:
     for pod, event in view.pod_events("FailedMount", "FailedAttachVolume"):
         # The run's own ConfigMap is made a moment after its Job.
         is_lasting = _LASTING_MOUNT_FAULT.search(event.message) and f'configmap "{view.top.name}"' not in event.message
-        is_stuck = event.last - event.first > _NEW_NODE_SECONDS
+        # The last run's disk takes a while to detach, and Kubernetes says so only once.
+        is_stuck = (view.now if "Multi-Attach" in event.message else event.last) - event.first > _NEW_NODE_SECONDS
         if not pod.has_started and (is_lasting or is_stuck):
             advice = (
                 "Create what is missing in this namespace. A claim must be ReadWriteMany to serve several nodes. "

@@ -7,9 +7,9 @@ from typing import Literal
 
 from orchestrator.kubernetes import names, preflight
 from orchestrator.kubernetes.api import Api
-from orchestrator.kubernetes.plan import Plan, make_plan
+from orchestrator.kubernetes.inventory import gpu_use
+from orchestrator.kubernetes.plan import Adjustments, make_plan
 from orchestrator.kubernetes.survey import Survey
-from orchestrator.kubernetes.waiting import gpu_use
 from orchestrator.results.store import Store
 from orchestrator.spec import LaunchSpec
 from workload.contract.errors import UsageError
@@ -60,7 +60,7 @@ def examine(spec: LaunchSpec) -> Iterator[Finding]:
         )
     if plan.networks:
         yield _checked("networks", lambda: preflight.check_networks(api, plan, survey), ", ".join(plan.networks))
-    yield _checked("dry run", lambda: _admit(api, spec, survey, plan))
+    yield _checked("dry run", lambda: _admit(api, spec, survey))
 
 
 def with_gpus_assumed(spec: LaunchSpec, survey: Survey) -> LaunchSpec:
@@ -83,8 +83,8 @@ def _check_store(spec: LaunchSpec) -> str:
     return f"{store.location} can be written"
 
 
-def _admit(api: Api, spec: LaunchSpec, survey: Survey, plan: Plan) -> str:
-    plan = preflight.admitted_plan(api, spec, survey, plan)
+def _admit(api: Api, spec: LaunchSpec, survey: Survey) -> str:
+    plan = preflight.admitted_plan(api, spec, survey, Adjustments())
     asked = ", ".join(
         f"{name} {amount}" for name, amount in (plan.resources["limits"] | plan.resources["requests"]).items()
     )

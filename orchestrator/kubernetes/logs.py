@@ -41,7 +41,7 @@ class LogFollower:
         self._seen: dict[bytes, set[int]] = defaultdict(set)
         self._container_ended, self._stopped = threading.Event(), threading.Event()
         self.is_finished = False
-        self.error: RunError | None = None
+        self.error: ApiError | None = None
         threading.Thread(target=self._follow, daemon=True).start()
 
     def new_lines(self) -> list[str]:

@@ -25,14 +25,22 @@ def create(api: Api, manifest: Json, dry_run: bool = False) -> Json:
         raise
 
 
+def reference_to(owner: Json) -> Json:
+    meta = owner["metadata"]
+    return {
+        "apiVersion": owner["apiVersion"],
+        "kind": owner["kind"],
+        "name": meta["name"],
+        "uid": meta["uid"],
+        "controller": True,
+    }
+
+
 def submit(api: Api, manifests: list[Json]) -> Top:
     """The JobSet or Job comes first and owns the rest, so a launcher that dies halfway leaves no orphan."""
     created = create(api, manifests[0])
-    owner = {key: created[key] for key in ("apiVersion", "kind")} | {
-        key: created["metadata"][key] for key in ("name", "uid")
-    }
     for manifest in manifests[1:]:
-        create(api, manifest | {"metadata": manifest["metadata"] | {"ownerReferences": [owner]}})
+        create(api, manifest | {"metadata": manifest["metadata"] | {"ownerReferences": [reference_to(created)]}})
     return Top(created)
 
 

@@ -36,6 +36,9 @@ class Placing:
 def place(spec: LaunchSpec, survey: Survey) -> Placing:
     settings, notices = spec.cluster, []
     _check_node_names(spec, survey)
+    known = sorted(node.name for node in survey.nodes or ())
+    for name in set(settings.exclude_nodes) - set(known) if known else ():
+        notices.append(f"--exclude-nodes: there is no node {name}. {nearest(name, known[:200])}")
     chosen = [node for node in survey.nodes or () if _wishes(spec, None, 0).why_not_chosen(node) is None]
     open_count = spec.gpus is None and spec.procs is None
     takes_gpus = bool(spec.gpus) or (open_count and bool(settings.machine or spec.device == "cuda"))
@@ -52,7 +55,7 @@ def place(spec: LaunchSpec, survey: Survey) -> Placing:
         if not (gpus := machine.gpus or max(counts, default=0)):
             raise UsageError("--gpus is needed, as the number of GPUs on a node cannot be told here.")
     elif open_count and spec.device is None:
-        notices.append("No --gpus was given, so this ran on CPUs.")
+        notices.append("No --gpus was given, so this run uses CPUs.")
     wishes = _wishes(spec, machine, gpus)
     fitting = None if survey.nodes is None else [node for node in survey.nodes if wishes.obstacle(node) is None]
     nodes = spec.nodes if "nodes" in spec.model_fields_set else len(settings.on_nodes) or 1

@@ -27,7 +27,11 @@ CODE_FOLDER = "/opt/gpubench-code"
 SCRATCH_FOLDER = "/scratch"
 _DRIVER_FOLDER = "/usr/local/nvidia/lib64"
 _NON_ROOT_USER = 65532
-_NO_SCRIPT = 'echo "The NCCL plugin is not installed on this node: there is no $0" >&2; exit 1'
+# On a node that has just joined, the plugin's installer may still be at work.
+_AWAIT_SCRIPT = (
+    'while ! test -r "$0" && ((SECONDS < ${PLUGIN_WAIT_SECONDS:-180})); do sleep 2; done; '
+    'test -r "$0" || { echo "The NCCL plugin is not installed on this node: there is no $0" >&2; exit 1; }'
+)
 # The workload's own timeouts say more than Kubernetes' deadline does, so they get to speak first.
 _DEADLINE_MARGIN_SECONDS = 120
 # Linux refuses to start a process with a longer variable.
@@ -67,10 +71,23 @@ class Plan:
         return self.handover.opening.run_id
 
 
-def make_plan(spec: LaunchSpec, survey: Survey) -> Plan:
+@dataclass(frozen=True)
+class Adjustments:
+    """What the checks before a launch change in its plan."""
+
+    # The namespace insists on a CPU limit, or would add a lower one than the request.
+    limits_cpu: bool = False
+    # The cluster lacks the profile's networks, and the run can do without.
+    drops_fast_network: bool = False
+    # Set for `doctor`'s trial pod: the package groups of the run that it stands for.
+    trial_packages: list[str] | None = None
+
+
+def make_plan(spec: LaunchSpec, survey: Survey, adjustments: Adjustments | None = None) -> Plan:
+    adjustments = adjustments or Adjustments()
     placing = place(spec, survey)
     spec, settings = placing.spec, placing.spec.cluster
-    kind, network = _kind(spec, survey), _fast_network(placing)
+    kind, network = _kind(spec, survey), None if adjustments.drops_fast_network else _fast_network(placing)
     users = (settings.run_as_user, network.run_as_user if network else None, _NON_ROOT_USER)
     user = next(each for each in users if each is not None)
     storage, store = mount_for("storage", spec.storage, settings, user), mount_for("store", spec.store, settings, user)
@@ -94,12 +111,16 @@ def make_plan(spec: LaunchSpec, survey: Survey) -> Plan:
     }
     opening = new_record(spec.for_record(), {key: value for key, value in environment.items() if value is not None})
     opening.notices += placing.notices
-    resources = pod_resources(placing, survey.needs_cpu_limit)
+    resources = pod_resources(placing, adjustments.limits_cpu)
     opening.environment["pod_resources"] = resources
-    if survey.needs_cpu_limit:
+    if adjustments.limits_cpu:
         limit = resources["limits"]["cpu"]
         opening.notices.append(
             f"The namespace needs a CPU limit, which can slow a benchmark. It is {limit}; cluster.cpu sets it."
+        )
+    if adjustments.drops_fast_network:
+        opening.notices.append(
+            f"The cluster lacks the networks of {placing.machine.name}, so the run did without them."
         )
     handover = Handover(
         launcher_version=exact_version(),
@@ -108,7 +129,7 @@ def make_plan(spec: LaunchSpec, survey: Survey) -> Plan:
         on_kubernetes=True,
         needs_fast_network=network is not None and spec.nodes > 1 and not settings.allow_slow_network,
         restartable=settings.max_restarts > 0,
-        checks_dns=survey.probed_packages is not None,
+        checks_dns=adjustments.trial_packages is not None,
         secret_variables=list(settings.secret_env),
         store=store.folder if store else spec.store if spec.store and Location.parse(spec.store).scheme else None,
     )
@@ -127,7 +148,7 @@ def make_plan(spec: LaunchSpec, survey: Survey) -> Plan:
         pod_annotations=_pod_annotations(spec, networks) | gcsfuse_annotations(mounts) | settings.annotations,
         image=image,
         ships_code=ships_code,
-        command=_command(spec, (survey.probed_packages or spec.package_groups) if ships_code else None, network),
+        command=_command(spec, (adjustments.trial_packages or spec.package_groups) if ships_code else None, network),
         env=_variables(spec, handover, kind, network),
         resources=resources,
         mounts=mounts,
@@ -203,7 +224,7 @@ def _command(spec: LaunchSpec, shipped_groups: list[str] | None, network: FastNe
     return [
         "bash",
         "-c",
-        f'{before}test -r "$0" || {{ {_NO_SCRIPT}; }}; source "$0"; {after}exec "$@"',
+        f'{before}{_AWAIT_SCRIPT}; source "$0"; {after}exec "$@"',
         network.script,
         *command,
     ]

@@ -5,13 +5,13 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 from orchestrator.kubernetes import names
-from orchestrator.kubernetes.api import Api, ApiError, Json, ignoring
-from orchestrator.kubernetes.objects import create
-from orchestrator.kubernetes.plan import Plan, make_plan
+from orchestrator.kubernetes.api import Api, ApiError, ignoring
+from orchestrator.kubernetes.inventory import api_groups, describe_fit, list_nodes
+from orchestrator.kubernetes.objects import create, reference_to
+from orchestrator.kubernetes.plan import Adjustments, Plan, make_plan
 from orchestrator.kubernetes.render import render
 from orchestrator.kubernetes.survey import Survey
 from orchestrator.kubernetes.view import Top
-from orchestrator.kubernetes.waiting import api_groups, describe_fit, list_nodes
 from orchestrator.spec import LaunchSpec
 from workload.contract.record import RunError
 
@@ -27,13 +27,19 @@ def survey_cluster(api: Api) -> Survey:
         return Survey(True, api.context, api.namespace, version.result().get("gitVersion"), groups, nodes.result())
 
 
-def checked_plan(api: Api, spec: LaunchSpec, survey: Survey) -> Plan:
+def checked_plan(api: Api, spec: LaunchSpec, survey: Survey, adjustments: Adjustments | None = None) -> Plan:
     """Raises RunError for the first thing that would stop the run."""
-    plan = make_plan(spec, survey)
+    adjustments = adjustments or Adjustments()
+    plan = make_plan(spec, survey, adjustments)
     check_permissions(api, plan)
     check_queue(plan, survey)
-    check_networks(api, plan, survey)
-    return admitted_plan(api, spec, survey, plan)
+    try:
+        check_networks(api, plan, survey)
+    except RunError as error:
+        if error.failure.reason != "NetworkMissing" or plan.handover.needs_fast_network:
+            raise
+        adjustments = replace(adjustments, drops_fast_network=True)
+    return admitted_plan(api, spec, survey, adjustments)
 
 
 def check_permissions(api: Api, plan: Plan) -> None:
@@ -73,19 +79,18 @@ def check_networks(api: Api, plan: Plan, survey: Survey) -> None:
                 "NetworkMissing",
                 f"The profile {plan.placing.machine.name} needs the GKE networks {', '.join(lacking)}. "
                 f"The cluster has {', '.join(present) or 'none'}.",
-                "List the cluster's own names, for eth1 and up, in cluster.networks.",
+                "List the cluster's own names, for eth1 and up, in cluster.networks, or pass --allow-slow-network.",
             )
 
 
-def admitted_plan(api: Api, spec: LaunchSpec, survey: Survey, plan: Plan) -> Plan:
-    """The plan, or one with a CPU limit where the namespace will have no pod without."""
+def admitted_plan(api: Api, spec: LaunchSpec, survey: Survey, adjustments: Adjustments) -> Plan:
+    """A plan that the server accepts: with a CPU limit, where the namespace will have no pod without."""
     try:
-        _dry_run(api, plan)
+        _dry_run(api, plan := make_plan(spec, survey, adjustments))
     except ApiError as error:
         if not _WANTS_CPU_LIMIT.search(str(error)):
             raise
-        plan = make_plan(spec, replace(survey, needs_cpu_limit=True))
-        _dry_run(api, plan)
+        _dry_run(api, plan := make_plan(spec, survey, replace(adjustments, limits_cpu=True)))
     return plan
 
 
@@ -100,13 +105,15 @@ def shortage(plan: Plan, survey: Survey) -> str | None:
 def _dry_run(api: Api, plan: Plan) -> None:
     """JobSet's webhook does not look at the Job inside, and a Job's validation does not apply a pod's policies."""
     top = render(plan)[0]
-    job_spec = Top(top).job_spec
-    pod: Json = {"apiVersion": "v1", "kind": "Pod", **job_spec["template"]}
-    pod["metadata"] = pod["metadata"] | {"name": f"{plan.name}-0"}
-    inner = [pod]
+    job_spec, inner = Top(top).job_spec, []
+    owner = create(api, top, dry_run=True)
+    # Policies such as Kueue's look at an object's labels and its owner.
     if plan.kind == "jobset":
-        inner.insert(0, {"apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": plan.name}, "spec": job_spec})
-    create(api, top, dry_run=True)
+        meta = {"name": plan.name, "labels": plan.labels, "ownerReferences": [reference_to(owner)]}
+        inner.append({"apiVersion": "batch/v1", "kind": "Job", "metadata": meta, "spec": job_spec})
+        owner = owner | {"apiVersion": "batch/v1", "kind": "Job"}
+    meta = job_spec["template"]["metadata"] | {"name": f"{plan.name}-0", "ownerReferences": [reference_to(owner)]}
+    inner.append({"apiVersion": "v1", "kind": "Pod", "metadata": meta, "spec": job_spec["template"]["spec"]})
     for manifest in inner:
         try:
             create(api, manifest, dry_run=True)

@@ -29,8 +29,17 @@ def reason_to_wait(view: View) -> str | None:
     # An autoscaler does not answer every pod of a large run, and after a stock-out it backs off and tries again.
     growing = [each for each in verdicts.values() if each.reason in _GROWING or "backoff" in each.message]
     refused = [each for uid, each in verdicts.items() if uid in stuck and each not in growing]
+    setbacks = [event for _, event in view.pod_events("FailedScaleUp")]
+    if setbacks and "quota" in setbacks[-1].message.lower():
+        return "no node fits yet" if view.capacity is None else None
     if growing and not refused:
-        return f"the autoscaler is adding nodes: {growing[-1].message}"
+        return (
+            f"the autoscaler is trying again: {setbacks[-1].message}"
+            if setbacks
+            else f"the autoscaler is adding nodes: {growing[-1].message}"
+        )
+    if waited < _VERDICT_SECONDS and view.top.admitted > view.top.created:
+        return "the queue has admitted the run, and may still be freeing nodes for it"
     if any(pod.is_preempting for pod in pods):
         return "pods of lower priority are being preempted"
     if view.capacity and view.capacity.is_freeing:
@@ -43,4 +52,8 @@ def reason_to_wait(view: View) -> str | None:
 
 
 def autoscaler_refusal(view: View) -> list[str]:
-    return [f"autoscaler: {event.message}" for _, event in view.pod_events(*_NOT_GROWING, "FailedScaleUp")[-1:]]
+    return [
+        f"autoscaler: {event.message}"
+        for reason in ("FailedScaleUp", *_NOT_GROWING)
+        for _, event in view.pod_events(reason)[-1:]
+    ]

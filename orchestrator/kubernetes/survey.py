@@ -17,7 +17,3 @@ class Survey:
     groups: dict[str, str] = field(default_factory=dict)
     # None without the right to list them.
     nodes: list[Node] | None = None
-    # The namespace insists on a CPU limit, or would add a lower one than the request.
-    needs_cpu_limit: bool = False
-    # Set when the run is `doctor`'s probe: the package groups of the run that it stands for.
-    probed_packages: list[str] | None = None

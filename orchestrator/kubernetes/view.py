@@ -49,6 +49,8 @@ class Container:
     restarts: int = 0
     image: str = ""
     image_id: str = ""
+    # How it ended before its last restart.
+    previous: "Container | None" = None
 
     @classmethod
     def of(cls, status: Json) -> "Container":
@@ -63,6 +65,7 @@ class Container:
             restarts=status.get("restartCount", 0),
             image=status.get("image", ""),
             image_id=status.get("imageID", ""),
+            previous=cls.of({"name": status["name"], "state": last}) if (last := status.get("lastState")) else None,
         )
 
 

@@ -1,62 +1,50 @@
 """Asks the cluster why a run is waiting: its queue, its free GPUs, and whether it can grow."""
 
-from collections import Counter, defaultdict
-from dataclasses import dataclass
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
 
 from orchestrator.kubernetes import names
-from orchestrator.kubernetes.api import Api, ignoring
-from orchestrator.kubernetes.nodes import Node, Wishes, gpus_of_pod, some_names
-from orchestrator.kubernetes.view import Capacity, Top, conditions_of
+from orchestrator.kubernetes.api import Api, ApiError, ignoring
+from orchestrator.kubernetes.inventory import api_groups, describe_fit, gpu_use, list_nodes
+from orchestrator.kubernetes.scheduling import unschedulable
+from orchestrator.kubernetes.view import Capacity, Top, View, conditions_of
 from workload.contract.units import counted
 
 _AUTOSCALER_GROUPS = ("karpenter.sh", "autoscaling.x-k8s.io")
 
 
-@dataclass(frozen=True)
-class GpuUse:
-    held: Counter[str]
-    being_freed: Counter[str]
-    # False where only this namespace's pods could be counted.
-    is_complete: bool
+class Enquiries:
+    """Adds to a view what the watches do not show, asking only while it matters and not too often."""
+
+    def __init__(self, api: Api) -> None:
+        self._api = api
+        self._answers: dict[Callable[[Api, Top], Any], tuple[float, Any]] = {}
+
+    def answered(self, view: View) -> View:
+        if view.top.is_suspended:
+            return replace(view, queue_message=self._ask(_queue_message, view.top, good_for=3))
+        if unschedulable(view):
+            capacity = self._ask(_capacity, view.top, good_for=3 + view.top.nodes / 20)
+            return replace(
+                view,
+                capacity=capacity,
+                may_have_autoscaler=bool(self._ask(_may_have_autoscaler, view.top, good_for=3600)),
+            )
+        return view
+
+    def _ask(self, question: Callable[[Api, Top], Any], top: Top, good_for: float) -> Any:
+        if question not in self._answers or time.monotonic() - self._answers[question][0] > good_for:
+            try:
+                answer = question(self._api, top)
+            except ApiError:
+                return None
+            self._answers[question] = time.monotonic(), answer
+        return self._answers[question][1]
 
 
-def api_groups(api: Api) -> dict[str, str]:
-    return {group["name"]: group["preferredVersion"]["version"] for group in api.get("/apis")["groups"]}
-
-
-def list_nodes(api: Api) -> list[Node] | None:
-    with ignoring(403):
-        return [Node.of(data) for data in api.items("/api/v1/nodes")]
-    return None
-
-
-def gpu_use(api: Api, except_run: str | None = None) -> GpuUse:
-    for path in ("/api/v1/pods", names.collection("Pod", api.namespace)):
-        use = GpuUse(Counter(), Counter(), is_complete=path == "/api/v1/pods")
-        with ignoring(403):
-            for pod in api.items(path, fieldSelector="status.phase!=Succeeded,status.phase!=Failed,spec.nodeName!="):
-                if except_run is None or pod["metadata"].get("labels", {}).get(names.RUN_LABEL) != except_run:
-                    counts = use.being_freed if "deletionTimestamp" in pod["metadata"] else use.held
-                    counts[pod["spec"]["nodeName"]] += gpus_of_pod(pod["spec"])
-            break
-    return use
-
-
-def describe_fit(nodes: list[Node], wishes: Wishes, count: int, use: GpuUse | None = None) -> str:
-    """What is asked, and what each node has to say to that."""
-    groups = defaultdict(list)
-    for node in nodes:
-        free = node.gpus - (use.held[node.name] + use.being_freed[node.name] if use else 0)
-        busy = f"with only {free} of {node.gpus} GPUs free" if free < wishes.gpus else None
-        groups[wishes.obstacle(node) or busy].append(node.name)
-    asked = counted(count, "node") + (f" with {counted(wishes.gpus, 'GPU')} each" if wishes.gpus else "")
-    others = "".join(f"; {len(found)} {why} ({some_names(found)})" for why, found in groups.items() if why)
-    unseen = " Pods of other namespaces cannot be listed, and may hold GPUs too." if use and not use.is_complete else ""
-    fit = len(groups.get(None, []))
-    return f"Asked for {asked}. Of {counted(len(nodes), 'node')}, {fit} can take a pod{others}.{unseen}"
-
-
-def capacity_for(api: Api, top: Top) -> Capacity:
+def _capacity(api: Api, top: Top) -> Capacity:
     nodes, use, wishes = list_nodes(api), gpu_use(api, top.run_id), top.wishes
     if nodes is None:
         asked = (
@@ -68,7 +56,7 @@ def capacity_for(api: Api, top: Top) -> Capacity:
     return Capacity(describe_fit(nodes, wishes, top.nodes, use), is_freeing)
 
 
-def may_have_autoscaler(api: Api) -> bool:
+def _may_have_autoscaler(api: Api, _: Top) -> bool:
     if "-gke." in api.get("/version").get("gitVersion", "") or api_groups(api).keys() & set(_AUTOSCALER_GROUPS):
         return True
     with ignoring(403):
@@ -76,7 +64,7 @@ def may_have_autoscaler(api: Api) -> bool:
     return False
 
 
-def queue_message(api: Api, top: Top) -> str | None:
+def _queue_message(api: Api, top: Top) -> str | None:
     """Kueue's own words for why it has not admitted the run."""
     if (version := api_groups(api).get(names.KUEUE_GROUP)) is None:
         return "it is suspended, and this cluster has no Kueue to resume it"

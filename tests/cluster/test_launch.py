@@ -60,12 +60,14 @@ def test_no_image_needs_building_even_under_restricted_pod_security(user, cluste
 
 
 def test_an_index_that_does_not_answer_fails_in_a_minute_and_says_how_to_build(user, cluster):
-    run = user.start(*QUICK, "--pip-index-url", "http://index.invalid/simple", image=False).wait_for("pod started")
+    user.kubectl("create", "secret", "generic", "index", "--from-literal=url=https://index.invalid/hunter2/simple")
+    run = user.start(*QUICK, "--set", "cluster.secret_env.PIP_INDEX_URL=index/url", image=False).wait_for("pod started")
     began = time.monotonic()
     run.wait(1)
     assert time.monotonic() - began < 60
     assert run.failure["reason"] == "PackageIndexUnreachable"
     assert "lightning" not in run.failure["message"]
+    assert "hunter2" not in run.stdout + user.commands.orchestrator("logs").stdout
     assert "docker build" in run.stderr and "--image" in run.stderr
 
 

@@ -3,10 +3,11 @@
 import json
 
 import pytest
+from gcp_storage_emulator.server import create_server
 
 from tests.cluster.flaky_proxy import FlakyProxy
 from tests.cluster.user import QUICK
-from tests.commands import find
+from tests.commands import find, free_port
 from tests.testbed.commands import wait_until
 
 TWO = ("allreduce", "tensor-io", *QUICK[1:], "--set", "tensor-io.size=1MiB")
@@ -92,9 +93,26 @@ def test_results_outlive_rank_0s_pod_with_nobody_attached(user, how, culprit, re
     assert find(record, "busbw")["value"] > 0
 
 
+def test_a_detached_run_whose_pods_are_gone_is_read_from_its_bucket(user, cluster):
+    server = create_server(cluster.host_address, port := free_port(), in_memory=True, default_bucket="results")
+    emulator = f"http://{cluster.host_address}:{port}"
+    user.commands.env |= {"STORAGE_EMULATOR_HOST": emulator, "ORCHESTRATOR_STORE": "gs://results/runs"}
+    server.start()
+    try:
+        planted = user.planting("assert options.name == 'allreduce', 'planted fault'")
+        user.launch(*TWO, "--detach", "--set", f"cluster.env.STORAGE_EMULATOR_HOST={emulator}", *planted)
+        user.wait_until_finished()
+        user.kubectl("delete", "pod", user.pod(0)["metadata"]["name"])
+        record = user.commands.orchestrator("attach", "--json", exit_code=1).record
+    finally:
+        server.stop()
+    assert finished(record) == ["allreduce"] and "planted fault" in record["failure"]["message"]
+
+
 def test_a_log_that_is_really_lost_gives_a_failed_record(user):
     user.launch(*QUICK, "--detach")
     user.wait_until_finished()
+    assert "someone else may yet collect it" in user.commands.orchestrator("clean", "--store", "elsewhere").stdout
     user.kubectl("delete", "pod", user.pod(0)["metadata"]["name"])
     record = user.commands.orchestrator("attach", "--json", exit_code=1).record
     assert (record["failure"]["reason"], record["measurements"]) == ("ResultsLost", [])

@@ -8,7 +8,7 @@ from workload.contract.explanations import explained
 from workload.contract.handover import read_termination_message, termination_message
 from workload.contract.limits import Limits
 from workload.contract.record import Failure
-from workload.contract.redaction import Redactor
+from workload.contract.redaction import Redactor, looks_secret
 
 
 @pytest.mark.parametrize(
@@ -43,6 +43,11 @@ def test_a_termination_message_is_whole_json_within_the_kubelets_limit(text, rep
     read = read_termination_message(message.decode())
     assert len(message) <= 4096
     assert read.node_rank == 3 and failure.message.startswith(read.message)
+
+
+def test_which_variables_look_secret():
+    assert all(map(looks_secret, ["PGPASSWORD", "GOOGLE_CREDENTIALS", "GITHUB_PAT", "AUTH_HEADER", "wandb_api_key"]))
+    assert not any(map(looks_secret, ["PATH", "TOKENIZERS_PARALLELISM", "NCCL_DEBUG", "GIT_AUTHOR_NAME"]))
 
 
 def test_secrets_are_hidden_by_name_by_source_and_in_urls():

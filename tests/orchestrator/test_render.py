@@ -116,7 +116,10 @@ def test_a_profiles_script_is_sourced_and_the_users_variables_win(rendered, tmp_
     (script := tmp_path / "env.sh").write_text("export NCCL_ALGO=Tree NCCL_NET=gIB")
     show = ["/usr/bin/printenv", "NCCL_ALGO", "NCCL_NET"]
     assert subprocess.check_output([*bash, script, *show], env={"NCCL_ALGO": "Ring"}) == b"Ring\ngIB\n"
-    assert b"plugin is not installed" in subprocess.run([*bash, "absent", *show], capture_output=True).stderr
+    assert (
+        b"plugin is not installed"
+        in subprocess.run([*bash, "absent", *show], capture_output=True, env={"PLUGIN_WAIT_SECONDS": "0"}).stderr
+    )
 
 
 @pytest.mark.parametrize(
@@ -144,6 +147,13 @@ def test_the_users_templates_and_profiles_replace_the_built_in_ones(rendered, tm
     (tmp_path / "machines/l4.yaml").write_text("description: ours\ngups: 2")
     with pytest.raises(UsageError, match=r"l4.yaml:2: gups: unknown key. Did you mean gpus"):
         rendered(machine="l4", template_dir=str(tmp_path))
+
+
+def test_the_pod_has_disk_for_what_gcs_fuse_stages(rendered):
+    def disk(storage):
+        return workload_of(rendered(gpus=8, image="i", storage=storage))["resources"]["limits"]["ephemeral-storage"]
+
+    assert disk("gcsfuse://bucket") == disk("/scratch/x") != disk("pvc://claim")
 
 
 def test_a_patch_merges_by_name_and_null_deletes():

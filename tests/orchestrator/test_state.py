@@ -5,8 +5,13 @@ from datetime import UTC, datetime
 
 import pytest
 
-from orchestrator.kubernetes.state import Phase, derive
+from orchestrator.kubernetes.endgame import Wait, final_wait
+from orchestrator.kubernetes.state import Phase, State, derive
 from orchestrator.kubernetes.view import Capacity, Event, Pod, Top, View
+from workload.contract.collector import Collector
+from workload.contract.events import Envelope, RunEnded
+from workload.contract.framing import frame_lines
+from workload.runtime.publisher import ROTATION_SECONDS
 
 START = 1_800_000_000
 
@@ -84,6 +89,36 @@ def test_pods_without_a_node_are_waited_for_only_while_something_is_at_work(stat
     assert "releasing" in state(20, pods, capacity=Capacity("", is_freeing=True)).text
     assert "preempted" in state(20, [pods[0], replace(STUCK, is_preempting=True)]).text
     assert "adding nodes" in state(1300, pods, [growing]).failure.message
+
+
+def test_a_scale_up_that_fails_is_not_shown_as_progress(state):
+    pods, growing = [pod(0, RUNNING), STUCK], event(STUCK, "TriggeredScaleUp", "1->2")
+    stock_out, quota = (
+        event(STUCK, "FailedScaleUp", f"GCE {why}", last=9) for why in ("out of resources", "quota exceeded")
+    )
+    assert "trying again: GCE out of resources" in state(60, pods, [growing, stock_out]).text
+    assert "autoscaler: GCE quota exceeded" in state(60, pods, [growing, quota]).failure.log
+
+
+def test_a_queue_is_given_time_to_free_the_nodes_that_it_promised(state):
+    admitted = {"conditions": [condition("Suspended", False, seconds=1)]}
+    assert "the queue has admitted" in state(30, [pod(0, RUNNING), STUCK], status=admitted).text
+    assert state(200, [pod(0, RUNNING), STUCK], status=admitted).failure.reason == "Unschedulable"
+
+
+def test_a_pull_that_was_cut_off_is_tried_again_for_a_while(state):
+    pods = [pod(0, RUNNING), pod(1, {"waiting": {"reason": "ImagePullBackOff", "message": "Back-off pulling image"}})]
+    cut_off = event(pods[1], "Failed", "Failed to pull image: read: connection reset by peer")
+    assert state(60, pods, [cut_off]).failure is None
+    assert state(300, pods, [cut_off]).failure.log == [cut_off.message]
+
+
+def test_the_launcher_waits_for_rank_0_to_repeat_results_that_the_log_lost(top):
+    view, collector = View(START, Top(top | {"metadata": top["metadata"] | {"creationTimestamp": at(0)}})), Collector()
+    ending = Envelope(event=RunEnded(status="succeeded", at=at(0))).model_dump_json().encode()
+    collector.feed(*frame_lines("0123abcd", "r2", ending))
+    assert final_wait(State(Phase.RUNNING), view, collector, log_is_open=True).value > ROTATION_SECONDS
+    assert final_wait(State(Phase.ENDED), view, collector, log_is_open=False) == Wait.TABLE
 
 
 def test_time_in_a_queue_counts_toward_no_timeout_and_evicted_pods_are_no_failure(state):

@@ -46,8 +46,18 @@ def main(code: Path, groups: Sequence[str]) -> NoReturn:
 
 
 def _fail(reason: str, message: str, log: Sequence[str] = ()) -> NoReturn:
+    message, *log = map(_without_secrets, [message, *log])
     print(*log, message, sep="\n", file=sys.stderr, flush=True)
     failure = {"reason": reason, "message": message, "log": [line[:400] for line in log[-5:]]}
     with contextlib.suppress(OSError):
         Path(os.environ.get("WORKLOAD_TERMINATION_LOG", os.devnull)).write_text(json.dumps(failure))
     sys.exit(1)
+
+
+def _without_secrets(text: str) -> str:
+    """An index's URL may come from a Secret, with a token anywhere in it. pip quotes it whole, and its path alone."""
+    for name in json.loads(os.environ.get("WORKLOAD_LAUNCH", "{}")).get("secret_variables", ()):
+        value = os.environ.get(name, "").strip().rstrip("/")
+        for secret in (value, value.partition("://")[2].partition("/")[2]):
+            text = text.replace(secret, "[redacted]") if len(secret) > len("simple") else text
+    return text

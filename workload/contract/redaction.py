@@ -8,7 +8,7 @@ HIDDEN = "[redacted]"
 # Hiding shorter values, such as "true", would garble a log and protect nothing.
 _SHORTEST_SECRET = 6
 _SECRET_NAME = re.compile(
-    r"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIAL|(API|ACCESS|PRIVATE)?_?KEY)(_|$)", re.IGNORECASE
+    r"TOKEN(?!IZ)|SECRET|PASSW|CREDENTIAL|APIKEY|WEBHOOK|(^|_)(KEY|PAT|AUTH|AUTHORIZATION)(_|$)", re.IGNORECASE
 )
 _URL_CREDENTIALS = re.compile(r"(?<=://)[^/\s\"']+(?=@)")
 

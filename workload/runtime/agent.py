@@ -115,7 +115,11 @@ class Agent:
 
     def _task(self, order: Run, options: Options, shape: Shape, local_rank: int, workplace: Workplace) -> RankTask:
         assignment, leads = self._assignment, self._listener is not None
-        variables = nccl_logging_variables(assignment.environ) if shape.device == "cuda" else {}
+        variables = (
+            nccl_logging_variables(assignment.environ, assignment.handover is not None)
+            if shape.device == "cuda"
+            else {}
+        )
         if interface := interface_with(order.coordinator_ip if leads else self._link.local_ip):
             variables["GLOO_SOCKET_IFNAME"] = assignment.environ.get("GLOO_SOCKET_IFNAME", interface)
         return RankTask(
@@ -154,7 +158,8 @@ class Agent:
             self._watcher.cancel()
             with contextlib.suppress(asyncio.CancelledError):
                 await self._watcher
-        await asyncio.gather(*(rank.close() for rank in self._ranks))
+        if not all(await asyncio.gather(*(rank.close() for rank in self._ranks))):
+            self._link.send(Leaving(why="has a rank that outlived SIGKILL, stuck in a driver or a disk"))
         self._ranks, self._watcher, self._nccl_told = [], None, []
         for leftover in await asyncio.to_thread(self._tenancy.end, has_finished) if self._tenancy else ():
             self._console.say(leftover)

@@ -12,7 +12,7 @@ from workload.contract.units import format_duration, format_ranks
 from workload.runtime.assignment import Assignment
 from workload.runtime.messages import DumpStacks, Failed, Finished, NcclSeen, Reported, Run, Stacks, Stop, Stopped
 from workload.runtime.roster import Member, Roster
-from workload.runtime.stacks import describe_groups, group_ranks
+from workload.runtime.stacks import describe_groups, group_ranks, is_waiting
 
 # What a rank says when a peer has died, so it is the cause only if nothing else turns up.
 _ECHO = re.compile(
@@ -97,7 +97,7 @@ class BenchmarkRun:
         )
         if silent:
             return self._roster.located(failure, self._roster.members[min(silent)])
-        if len(groups) > 1:
+        if len(groups) > 1 and not is_waiting(groups[0][1]):
             return self._roster.located(failure.model_copy(update={"rank": groups[0][0][0]}), self._roster.members[0])
         return failure
 
@@ -113,5 +113,6 @@ class BenchmarkRun:
                 "SlowNetwork",
                 "NCCL fell back to TCP sockets on a machine type that has a fast network.",
                 "Check that the NCCL plugin's installer runs on this node, and run `orchestrator doctor`. "
+                "The plugin may need the node's own NCCL: set cluster.env.LD_PRELOAD to its libnccl.so.2. "
                 "To measure the slow network anyway, pass --allow-slow-network.",
             )

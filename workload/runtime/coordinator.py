@@ -23,7 +23,7 @@ class Coordinator:
         self._roster = Roster(assignment)
         self._current: tuple[str, float] | None = None
         self._first_failure: Failure | None = None
-        self._mirrored = 0
+        self._mirrored, self._is_waiting_for_nodes = 0, True
 
     async def run(self, listener: socket.socket) -> End:
         """Cancelling the task ends the run as cancelled."""
@@ -62,6 +62,7 @@ class Coordinator:
                     self._publish(Progress(text=f"Rendezvous: {waiting}", missing_nodes=roster.missing))
                     announced = waiting
         roster.stop_accepting()
+        self._is_waiting_for_nodes = False
 
     async def _run_benchmarks(self) -> None:
         environment, notices = self._roster.describe()
@@ -103,6 +104,7 @@ class Coordinator:
     def _publish(self, event: Event) -> None:
         self._publisher.publish(event)
         lines = self._publisher.result_lines
-        if self._assignment.on_kubernetes and lines[self._mirrored :]:
+        # Not before all have joined, or the late ones would lack the first lines.
+        if self._assignment.on_kubernetes and not self._is_waiting_for_nodes and lines[self._mirrored :]:
             self._roster.broadcast(Mirror(lines=lines[self._mirrored :]), skip_node_0=True)
             self._mirrored = len(lines)

@@ -1,5 +1,6 @@
 """Decides what a node runs on, and describes it."""
 
+import asyncio
 import contextlib
 import importlib.metadata
 import platform
@@ -16,6 +17,8 @@ from workload.contract.version import exact_version
 from workload.runtime.assignment import Assignment
 from workload.runtime.forking import ask_child
 from workload.runtime.messages import NodeFacts
+
+_CUDA_START_SECONDS = 300
 
 
 @dataclass(frozen=True)
@@ -35,7 +38,13 @@ class TorchFacts:
 
 
 async def examine_node(assignment: Assignment) -> NodeFacts:
-    torch: TorchFacts = await ask_child("workload.runtime.probe:look", not _wants_cpu(assignment))
+    torch: TorchFacts = await ask_child("workload.runtime.probe:look", False)
+    if torch.cuda and not _wants_cpu(assignment):
+        try:
+            torch = await asyncio.wait_for(ask_child("workload.runtime.probe:look", True), _CUDA_START_SECONDS)
+        except TimeoutError:
+            advice = "The driver or a GPU is stuck. Run again with --exclude-nodes for this node, and report it."
+            raise RunError("GpuUnresponsive", f"CUDA did not start in {_CUDA_START_SECONDS} s.", advice) from None
     device, procs, notices = choose_device(assignment, torch, has_gpu_files=any(Path("/dev").glob("nvidia[0-9]*")))
     gpus, limits = torch.gpus[:procs], Limits()
     traits = {

@@ -14,7 +14,7 @@ from workload.runtime.console import Console
 
 # The kubelet looks every 10 s for a log over 10 MiB, and after rotating serves only what came later.
 _NEAR_ROTATION_BYTES = 5 * 2**20
-_ROTATION_SECONDS = 11
+ROTATION_SECONDS = 11
 
 
 class Publisher:
@@ -71,6 +71,6 @@ class Publisher:
 async def repeat_results(lines: list[str], console: Console, in_a_hurry: bool) -> None:
     """Prints the results again at the very end, where no other output can push them out of the log."""
     if console.bytes_written > _NEAR_ROTATION_BYTES and not in_a_hurry:
-        await asyncio.sleep(_ROTATION_SECONDS)
+        await asyncio.sleep(ROTATION_SECONDS)
     for line in lines:
         console.result(line)

@@ -9,13 +9,16 @@ from workload.runtime.messages import NcclSeen
 
 _TAIL_LINES = 12
 _LONGEST_LINE = 2**20
+# NCCL's watchdog ends a rank with an abort, and the cause is then pages above a C++ backtrace.
+_ALARM = re.compile(r"NCCL WARN|what\(\):|nccl\w+Error|Last error|CUDA error|NET/\w+ ?:")
+_BACKTRACE = re.compile(r"frame #\d+:|Exception raised from|Extension modules:")
 _NCCL_VERSION = re.compile(r"NCCL version (\d+\.\d+\.\d+)")
 _NCCL_TRANSPORT = re.compile(r"NCCL INFO Using network (\S+)")
 
 
-def nccl_logging_variables(environ: Mapping[str, str]) -> dict[str, str]:
+def nccl_logging_variables(environ: Mapping[str, str], must_see_it: bool) -> dict[str, str]:
     """NCCL names its transport only in its INFO log. A log that it opens as a file is not held in a buffer."""
-    variables = {"NCCL_DEBUG_FILE": environ.get("NCCL_DEBUG_FILE", "/dev/stdout")}
+    variables = {"NCCL_DEBUG_FILE": "/dev/stdout" if must_see_it else environ.get("NCCL_DEBUG_FILE", "/dev/stdout")}
     if not _user_wants_nccl_info(environ):
         variables |= {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT"}
     elif (subsystems := environ.get("NCCL_DEBUG_SUBSYS")) and not subsystems.startswith("^"):
@@ -35,10 +38,19 @@ class RankOutput:
         self._shows_nccl_info = _user_wants_nccl_info(environ)
         self._unfinished = b""
         self._tail: deque[str] = deque(maxlen=_TAIL_LINES)
+        self._alarms: list[str] = []
+
+    @property
+    def alarms(self) -> list[str]:
+        """The first complaints of NCCL and CUDA."""
+        return self._shown(self._alarms)
 
     @property
     def tail(self) -> list[str]:
-        return [self._console.redactor.text(line)[:400] for line in self._tail]
+        return self._shown([*self._alarms, *(line for line in self._tail if line not in self._alarms)])
+
+    def _shown(self, lines: list[str]) -> list[str]:
+        return [self._console.redactor.text(line)[:400] for line in lines]
 
     def feed(self, chunk: bytes) -> None:
         """An empty chunk is the end."""
@@ -49,8 +61,10 @@ class RankOutput:
         for line in text[:end].decode(errors="replace").splitlines():
             if "NCCL" in line:
                 self._read_nccl(line)
-            if "NCCL INFO" not in line and line.strip():
+            if "NCCL INFO" not in line and line.strip() and not _BACKTRACE.match(line):
                 self._tail.append(line)
+                if len(self._alarms) < _TAIL_LINES // 2 and _ALARM.search(line) and line not in self._alarms:
+                    self._alarms.append(line)
             if self._shows_nccl_info or "NCCL INFO" not in line:
                 shown.append(self._prefix + line)
         if shown:

@@ -72,16 +72,19 @@ class RankProcess:
         if self._child:
             forking.kill(self._child)
 
-    async def close(self) -> None:
+    async def close(self) -> bool:
+        """False if the process is still there."""
         if self._child:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(forking.readable(self._child.sentinel), _EXIT_SECONDS)
                 self._child.join()
                 self._child.close()
+                self._child = None
         self._drain()
         self._output.feed(b"")
         for pipe in list(self._readers):
             self._forget(pipe)
+        return self._child is None
 
     def _read(self, pipe: Connection) -> None:
         try:
@@ -118,6 +121,8 @@ class RankProcess:
         self._stack_dump += _chunk(pipe)
 
     def _fail(self, failure: Failure) -> None:
+        if failure.reason == "PythonError":
+            failure = failure.model_copy(update={"log": [*self._output.alarms, *failure.log]})
         if failure.reason in ("PythonError", "RankCrashed"):
             failure = explained(failure)
         rank = self.task.rank if failure.rank is None else failure.rank
@@ -132,7 +137,9 @@ class RankProcess:
         how = f"exited with code {exit_code}"
         if exit_code < 0:
             how = f"was killed by signal {-exit_code} ({signal.strsignal(-exit_code)})"
-        return Failure(reason="RankCrashed", message=f"The process {how} before the benchmark ended.", log=log)
+        # The first alarm tells a rank that met a fault from one that only lost its peer.
+        message = " ".join([f"The process {how} before the benchmark ended.", *self._output.alarms[:1]])
+        return Failure(reason="RankCrashed", message=message, log=log)
 
 
 def _chunk(pipe: Connection) -> bytes:

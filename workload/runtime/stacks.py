@@ -24,7 +24,7 @@ def group_ranks(stacks: Mapping[int, list[str]]) -> list[tuple[list[int], tuple[
     groups: dict[tuple[str, ...], list[int]] = defaultdict(list)
     for rank, frames in sorted(stacks.items()):
         groups[tuple(frames)].append(rank)
-    by_suspicion = sorted(groups.items(), key=lambda group: (_is_waiting(group[0]), len(group[1])))
+    by_suspicion = sorted(groups.items(), key=lambda group: (is_waiting(group[0]), len(group[1])))
     return [(ranks, frames) for frames, ranks in by_suspicion]
 
 
@@ -38,7 +38,7 @@ def describe_groups(groups: list[tuple[list[int], tuple[str, ...]]]) -> list[str
     return lines
 
 
-def _is_waiting(frames: tuple[str, ...]) -> bool:
+def is_waiting(frames: tuple[str, ...]) -> bool:
     return bool(re.search(r"torch/distributed/|^synchronize |^\(finished", frames[0]))
 
 

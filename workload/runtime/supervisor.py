@@ -6,11 +6,11 @@ import signal
 import socket
 
 from workload.contract.errors import ExitCode
-from workload.contract.events import RunEnded
+from workload.contract.events import Noticed, RunEnded
 from workload.contract.handover import DISRUPTED, DISRUPTION_REASONS, write_termination_message
 from workload.contract.limits import allow_many_connections
 from workload.contract.record import Failure, Record, RunError, now
-from workload.contract.record_files import FINAL_RECORD, RANK_0_RECORD, StoreError, open_files
+from workload.contract.record_files import FINAL_RECORD, RANK_0_RECORD, StoreError, check_writable, open_files
 from workload.contract.redaction import Redactor
 from workload.contract.summary import describe_failure
 from workload.runtime import forking, network
@@ -77,19 +77,31 @@ class _Supervisor:
         except RunError as error:
             end = End(status="failed", failure=self._located(error.failure))
             publisher.publish(RunEnded(status=end.status, at=now(), failure=end.failure))
+            self._store(publisher.record, publisher.files)
         else:
             with listener:
                 own_part = asyncio.create_task(self._take_part(listener))
                 coordinating = asyncio.create_task(Coordinator(self._assignment, publisher).run(listener))
+                checking = asyncio.create_task(self._check_store(publisher))
                 end = await self._unless_told_to_stop(coordinating)
+                checking.cancel()
+                # Before the ranks are gone and their files removed: a preempted pod has 15 s.
+                await asyncio.to_thread(self._store, publisher.record, publisher.files)
                 if self._agent is None:
                     own_part.cancel()
                 with contextlib.suppress(asyncio.CancelledError):
                     await own_part
         self.has_suspects = bool(publisher.record.suspects)
-        await asyncio.to_thread(self._store, publisher.record, publisher.files)
         await publisher.conclude(in_a_hurry=self._told_to_stop.is_set())
         return end
+
+    async def _check_store(self, publisher: Publisher) -> None:
+        """The launcher has checked the store with its own rights, which a pod does not share."""
+        if self._assignment.handover and (store := self._assignment.store):
+            try:
+                await asyncio.to_thread(lambda: check_writable(open_files(store)))
+            except StoreError as error:
+                publisher.publish(Noticed(text=f"Rank 0 cannot keep its own copy of the record. {error}"))
 
     def _store(self, record: Record, files: dict[str, bytes]) -> None:
         if self._assignment.store:

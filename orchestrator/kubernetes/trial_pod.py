@@ -1,13 +1,11 @@
 """`doctor --probe`: one pod without GPUs goes through all that a run's pods do before they measure."""
 
-from dataclasses import replace
-
 from orchestrator.interrupts import Interrupts
 from orchestrator.kubernetes import objects, preflight
 from orchestrator.kubernetes.api import Api
 from orchestrator.kubernetes.doctor import Finding, with_gpus_assumed
 from orchestrator.kubernetes.follow import Follower
-from orchestrator.kubernetes.plan import Plan, make_plan
+from orchestrator.kubernetes.plan import Adjustments, Plan, make_plan
 from orchestrator.kubernetes.render import render
 from orchestrator.kubernetes.survey import Survey
 from orchestrator.progress import Progress
@@ -47,11 +45,11 @@ def _probe_plan(spec: LaunchSpec, survey: Survey, api: Api) -> Plan:
         "reservation": None,
     }
     one_write = TensorIoOptions.model_validate({"name": "tensor-io", "size": "1MiB", "num_samples": 1})
-    shape = {"nodes": 1, "all_nodes": False, "gpus": None, "procs": 1, "device": "cpu", "store": None}
+    shape = {"nodes": 1, "all_nodes": False, "gpus": None, "procs": 1, "device": "cpu"}
     probe = spec.model_copy(
         update=shape | {"benchmarks": [one_write], "cluster": spec.cluster.model_copy(update=anywhere)}
     )
-    return preflight.checked_plan(api, probe, replace(survey, probed_packages=spec.package_groups))
+    return preflight.checked_plan(api, probe, survey, Adjustments(trial_packages=spec.package_groups))
 
 
 def _findings(record: Record, plan: Plan) -> list[Finding]:

@@ -1,14 +1,17 @@
 """Where runs are kept: a folder for each, with its record and its logs."""
 
 import contextlib
+import functools
 import json
 import os
 from collections.abc import Iterable
 
 import platformdirs
 from pydantic import BaseModel, ConfigDict
+from pydantic_core import from_json
 
 from orchestrator.outcome import Outcome
+from orchestrator.results.shelf import Shelf, open_shelf
 from workload.contract.errors import UsageError
 from workload.contract.locations import Location
 from workload.contract.record import SCHEMA_VERSION, Record
@@ -16,6 +19,7 @@ from workload.contract.record_files import FINAL_RECORD, RANK_0_RECORD, StoreErr
 
 STORE_VARIABLE = "ORCHESTRATOR_STORE"
 _LAUNCH = "launch.json"
+_BASELINES = ".baselines"
 
 
 class Launch(BaseModel):
@@ -68,6 +72,10 @@ class Store:
             self.location = data_folder()
         self._files = open_files(self.location)
 
+    @functools.cached_property
+    def shelf(self) -> Shelf:
+        return open_shelf(self.location, self._files)
+
     def check_writable(self) -> None:
         check_writable(self._files)
 
@@ -90,14 +98,33 @@ class Store:
             return Launch.model_validate_json(self._files.read(f"{run_id}/{_LAUNCH}") or b"")
         return None
 
-    def save(self, outcome: Outcome) -> None:
-        """A run's first record stands."""
-        record = outcome.record
-        if self._files.read(f"{record.run_id}/{FINAL_RECORD}") is None:
-            self._files.write(f"{record.run_id}/{FINAL_RECORD}", record.as_json().encode())
-            logs = {f"node-{node_rank}.log": log for node_rank, log in outcome.logs.items()}
-            for name, content in (outcome.attachments | logs).items():
-                self._files.write(f"{record.run_id}/{name}", content)
+    def save(self, outcome: Outcome) -> bool:
+        """A run's first record stands. False if this is not it."""
+        record, name = outcome.record, f"{outcome.record.run_id}/{FINAL_RECORD}"
+        if self._files.read(name) is not None or not self.shelf.create(name, record.as_json().encode()):
+            return False
+        logs = {f"node-{node_rank}.log": log for node_rank, log in outcome.logs.items()}
+        for file, content in (outcome.attachments | logs).items():
+            self._files.write(f"{record.run_id}/{file}", content)
+        return True
+
+    def accept(self, run_id: str, keys: list[str]) -> None:
+        """Marks the run as the start of a new baseline for these measurements."""
+        self._files.write(f"{_BASELINES}/{run_id}.json", json.dumps({"keys": keys}, indent=2).encode())
+
+    def accepted_runs(self) -> list[str]:
+        return [name.removesuffix(".json") for name in self._files.list(_BASELINES)]
+
+    def accepted_keys(self, run_id: str) -> list[str]:
+        name = f"{_BASELINES}/{run_id}.json"
+        try:
+            return list(map(str, json.loads(self._files.read(name) or b"")["keys"]))
+        except (ValueError, TypeError, KeyError):
+            raise UnreadableRecordError(f"{self.location}/{name} is damaged. Accept that run again.") from None
+
+    def record_start(self, run_id: str, size: int) -> bytes | None:
+        start = self.shelf.read_start(f"{run_id}/{FINAL_RECORD}", size)
+        return self.shelf.read_start(f"{run_id}/{RANK_0_RECORD}", size) if start is None else start
 
     def final_record(self, run_id: str) -> Record | None:
         return self._read(f"{run_id}/{FINAL_RECORD}")
@@ -119,7 +146,7 @@ class Store:
 
 def parse_record(content: bytes, where: str) -> Record:
     try:
-        data = json.loads(content)
+        data = from_json(content)
         if data["schema_version"] > SCHEMA_VERSION:
             raise UnreadableRecordError(f"{where} is from a newer release (format {data['schema_version']}). Upgrade.")
         return Record.model_validate(data)

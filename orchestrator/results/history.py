@@ -1,0 +1,123 @@
+"""Finds the earlier runs that a run can be judged against, without reading every record whole."""
+
+import contextlib
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any, NamedTuple, TypeVar
+
+from pydantic_core import from_json
+
+from orchestrator.results.keys import Key, ask_the_same, keyed, options_of, setup_of, storage_of
+from orchestrator.results.store import Store
+from workload.contract.record import SCHEMA_VERSION, Measurement, Record
+from workload.contract.record_files import StoreError
+
+Item = TypeVar("Item")
+# Of a long history: the latest runs, the first ones, and some from in between.
+_RECENT, _FIRST, _BETWEEN = 40, 8, 16
+_HEAD_BYTES = 8192
+
+
+class _Head(NamedTuple):
+    started: float
+    run_id: str
+    spec: dict[str, Any]
+
+
+@dataclass
+class Night:
+    record: Record
+    measurements: dict[Key, Measurement]
+
+
+@dataclass
+class History:
+    store: Store
+    # Every earlier run of the same shape and hardware, oldest first.
+    run_ids: list[str] = field(default_factory=list)
+    # Those that were read, oldest first.
+    nights: list[Night] = field(default_factory=list)
+    # By a key's text, the run from which its baseline is accepted.
+    accepted: dict[str, str] = field(default_factory=dict)
+    skipped: list[str] = field(default_factory=list)
+    _read: dict[str, Night | None] = field(default_factory=dict)
+
+    def night(self, run_id: str) -> Night | None:
+        if run_id not in self._read:
+            self._read[run_id] = None
+            try:
+                if record := self.store.record(run_id):
+                    self._read[run_id] = Night(record, keyed(record))
+            except StoreError as error:
+                self.skipped.append(str(error))
+        return self._read[run_id]
+
+
+def history_of(record: Record, store: Store) -> History:
+    history = History(store)
+    heads = _earlier_like_runs(record, history)
+    history.run_ids = [head.run_id for head in heads]
+    marked = set(store.accepted_runs())
+    for run_id in filter(marked.__contains__, [*history.run_ids, record.run_id]):
+        try:
+            history.accepted |= dict.fromkeys(store.accepted_keys(run_id), run_id)
+        except StoreError as error:
+            history.skipped.append(str(error))
+    chosen = _worth_reading(record, heads) | set(history.accepted.values())
+    nights = store.shelf.each(history.night, [run_id for run_id in history.run_ids if run_id in chosen])
+    history.nights = [night for night in nights if night and night.measurements]
+    return history
+
+
+def _earlier_like_runs(record: Record, history: History) -> list[_Head]:
+    setup, own_place = setup_of(record.spec, record.environment), (record.started_at.timestamp(), record.run_id)
+
+    def like_head(run_id: str) -> _Head | None:
+        try:
+            found = _read_head(history.store, run_id)
+        except StoreError as error:
+            history.skipped.append(str(error))
+            return None
+        if found is None or found[0][:2] >= own_place or setup_of(found[0].spec, found[1]) != setup:
+            return None
+        return found[0]
+
+    others = [run_id for run_id in history.store.run_ids() if run_id != record.run_id]
+    return sorted(filter(None, history.store.shelf.each(like_head, others)))
+
+
+def _read_head(store: Store, run_id: str) -> tuple[_Head, dict[str, Any]] | None:
+    """With the environment. It and the spec come before the measurements, which are nearly all of a record."""
+    if (start := store.record_start(run_id, _HEAD_BYTES)) is None:
+        return None
+    with contextlib.suppress(ValueError, KeyError, TypeError):
+        data = from_json(start.partition(b'"measurements"')[0], allow_partial=True)
+        spec, environment = data["spec"], data["environment"]
+        is_whole = next(reversed(data)) not in ("spec", "environment")
+        if is_whole and data["schema_version"] <= SCHEMA_VERSION and type(spec) is type(environment) is dict:
+            return _Head(datetime.fromisoformat(data["started_at"]).timestamp(), run_id, spec), environment
+    record = store.record(run_id)
+    return (_Head(record.started_at.timestamp(), run_id, record.spec), record.environment) if record else None
+
+
+def _worth_reading(record: Record, heads: list[_Head]) -> set[str]:
+    """For each benchmark apart, so that many runs of one do not crowd out another's history."""
+    chosen, storage, own = set[str](), storage_of(record.spec), options_of(record.spec)
+    asked = [(head, options_of(head.spec)) for head in heads]
+    for name in {each.benchmark for each in record.measurements} | own.keys():
+        ran_it = [(head, options.get(name, [])) for head, options in asked if name in options or not options]
+        alike = [
+            head.run_id
+            for head, options in ran_it
+            if ask_the_same(own.get(name, []), options) and storage_of(head.spec) == storage
+        ]
+        chosen.update(_sample(alike))
+        if len(alike) < _RECENT:
+            chosen.update(_sample([head.run_id for head, _ in ran_it]))
+    return chosen
+
+
+def _sample(items: Sequence[Item]) -> list[Item]:
+    between = items[_FIRST:-_RECENT]
+    return [*items[:_FIRST], *between[:: len(between) // _BETWEEN + 1], *items[-_RECENT:]]

@@ -1,0 +1,155 @@
+"""Judges a run against the earlier like-for-like runs in a store."""
+
+from collections import Counter
+
+from orchestrator.results.changes import changes_between
+from orchestrator.results.detection import LEAST_NIGHTS, Assessment, Series, yardsticks
+from orchestrator.results.findings import Finding, Verdict
+from orchestrator.results.history import History, Night, history_of
+from orchestrator.results.keys import Key, ask_the_same, family, keyed, label, options_of, storage_of
+from orchestrator.results.store import Store
+from workload.contract.record import Measurement, Record
+from workload.contract.units import counted
+
+__all__ = ["Verdict", "accept", "judge"]
+_MOST_ONSETS, _MOST_SKIPPED = 3, 5
+
+
+def judge(record: Record, store: Store) -> Verdict:
+    """The record need not be in the store."""
+    history, measurements = history_of(record, store), keyed(record)
+    findings = [
+        Finding(key, each, "not judged", earlier=_earlier(key, history))
+        for key, each in measurements.items()
+        if each.better != "none"
+    ]
+    ready = [finding for finding in findings if len(finding.earlier) >= LEAST_NIGHTS]
+    series = [_series(finding, history) for finding in ready]
+    tests = len({family(finding.measurement) for finding in ready})
+    for finding, yardstick in zip(ready, yardsticks(series, tests), strict=True):
+        _note(finding, yardstick.assess(finding.measurement.value), history)
+        if finding.is_regression and history.accepted.get(finding.key.as_text()) == record.run_id:
+            finding.kind = "accepted"
+    most = max((len(finding.earlier) for finding in findings), default=0)
+    is_sampled = len(history.nights) > most - 1 >= 40 and len(history.run_ids) > len(history.nights)
+    against = f"{most} of {len(history.run_ids)} earlier runs" if is_sampled else counted(most, "earlier run")
+    verdict = Verdict(record, against, findings, _vanished(record, measurements, history))
+    if not ready:
+        verdict.why_not_judged = f"too little history: {most} of the {LEAST_NIGHTS} earlier like-for-like runs needed"
+    verdict.changes = _changes(verdict, history)
+    verdict.notes = _left_out(record, history) + skipped_notes(history)
+    verdict.advice = f"if this is meant to last, `orchestrator compare {record.run_id} --accept` makes it the baseline."
+    return verdict
+
+
+def accept(record: Record, store: Store) -> Verdict:
+    """From this run on, the metrics that got worse in it are judged by their new level. The others keep theirs."""
+    findings = judge(record, store).findings
+    keys = [finding.key.as_text() for finding in findings if finding.is_regression or finding.kind == "accepted"]
+    if keys:
+        store.accept(record.run_id, keys)
+    verdict = judge(record, store)
+    verdict.notes += [] if keys else ["There was no regression to accept, so the baseline is as it was."]
+    return verdict
+
+
+def skipped_notes(history: History) -> list[str]:
+    skipped = sorted(history.skipped)
+    more = [f"Skipped {len(skipped) - _MOST_SKIPPED} more records."] if skipped[_MOST_SKIPPED:] else []
+    return [f"Skipped: {problem}" for problem in skipped[:_MOST_SKIPPED]] + more
+
+
+def _earlier(key: Key, history: History) -> list[tuple[Record, float]]:
+    found = ((night.record, night.measurements.get(key)) for night in history.nights)
+    return [(record, each.value) for record, each in found if each is not None and each.value > 0]
+
+
+def _series(finding: Finding, history: History) -> Series:
+    runs, measurement = [record.run_id for record, _ in finding.earlier], finding.measurement
+    accepted = history.accepted.get(finding.key.as_text()) if history.accepted else None
+    fresh_start = runs.index(accepted) if accepted in runs else 0
+    values = [value for _, value in finding.earlier]
+    return Series(values, runs, measurement.better == "higher", measurement.benchmark, fresh_start)
+
+
+def _note(finding: Finding, assessment: Assessment, history: History) -> None:
+    finding.kind, finding.baseline = assessment.kind, assessment.baseline
+    finding.noise, finding.sensitivity = assessment.noise, assessment.sensitivity
+    if assessment.since:
+        since = min(assessment.since, len(finding.earlier) - 1)
+        (finding.before, _), (finding.since, bad_value) = finding.earlier[since - 1 : since + 1]
+        if finding.kind == "shift":
+            finding.before, finding.since = _narrowed(
+                finding.key, finding.before, finding.since, (assessment.baseline, bad_value), history
+            )
+
+
+def _narrowed(
+    key: Key, good: Record, bad: Record, values: tuple[float, float], history: History
+) -> tuple[Record, Record]:
+    """Of a long history only some runs were read. Bisects those between the last good one and the first bad one."""
+    unread = history.run_ids[history.run_ids.index(good.run_id) + 1 : history.run_ids.index(bad.run_id)]
+    while unread:
+        middle = len(unread) // 2
+        night = history.night(unread.pop(middle))
+        if night and (found := night.measurements.get(key)):
+            if abs(found.value - values[0]) < abs(found.value - values[1]):
+                good, unread = night.record, unread[middle:]
+            else:
+                bad, unread = night.record, unread[:middle]
+    return good, bad
+
+
+def _vanished(record: Record, measurements: dict[Key, Measurement], history: History) -> list[str]:
+    """What the last run that asked for the same measured, or most such runs did, and this one did not."""
+    asked, missing = options_of(record.spec), dict[Key, Measurement]()
+    for name in list(asked) or {each.benchmark for night in history.nights for each in night.record.measurements}:
+        alike = [night for night in history.nights if _asked_the_same(name, record, night)]
+        counts = Counter(key for night in alike for key in night.measurements if key.work.benchmark == name)
+        for night in alike:
+            for key in night.measurements.keys() & counts.keys() - measurements.keys():
+                if key in alike[-1].measurements or counts[key] > len(alike) / 2:
+                    missing[key] = night.measurements[key]
+    return describe_vanished([missing[key] for key in sorted(missing)], record)
+
+
+def describe_vanished(missing: list[Measurement], record: Record) -> list[str]:
+    lines: dict[object, str] = {}
+    for each in sorted(missing, key=lambda each: each.unit != "s"):
+        reasons = [
+            absence.reason
+            for absence in record.absent
+            if absence.benchmark == each.benchmark
+            and each.metric in absence.metrics
+            and absence.params.items() <= each.params.items()
+        ]
+        reasons += [run.failure.reason for run in record.benchmarks if run.name == each.benchmark and run.failure]
+        lines.setdefault(family(each), f"{label(each)}: {reasons[0] if reasons else 'the run gives no reason'}")
+    return list(lines.values())
+
+
+def _asked_the_same(benchmark: str, record: Record, night: Night) -> bool:
+    ours, theirs = (options_of(each.spec).get(benchmark, []) for each in (record, night.record))
+    return ask_the_same(ours, theirs) and storage_of(record.spec) == storage_of(night.record.spec)
+
+
+def _left_out(record: Record, history: History) -> list[str]:
+    asked = options_of(record.spec)
+    dropped = options_of(history.nights[-1].record.spec).keys() - asked.keys() if history.nights and asked else ()
+    return [f"Not run this time, unlike last time: {', '.join(sorted(dropped))}."] if dropped else []
+
+
+def _changes(verdict: Verdict, history: History) -> dict[str, list[str]]:
+    """Across each run at which a shift began, and since the last run."""
+    changes: dict[str, list[str]] = {}
+    for finding in verdict.regressions:
+        if finding.before and finding.since and len(changes) < _MOST_ONSETS:
+            after = verdict.record if finding.kind == "drift" else finding.since
+            heading = f"Changed between runs {finding.before.run_id} and {after.run_id}"
+            if heading not in changes:
+                changes[heading] = changes_between(finding.before, after) or ["nothing that the records show"]
+    if history.nights:
+        last, is_new = history.nights[-1].record, bool(verdict.alerts("sudden"))
+        found = changes_between(last, verdict.record) or (["nothing that the records show"] if is_new else [])
+        changes |= {f"Changed since run {last.run_id}": found} if found else {}
+    return changes

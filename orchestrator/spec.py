@@ -9,7 +9,9 @@ from pydantic import Field
 
 from orchestrator.kubernetes.settings import ClusterSettings
 from orchestrator.results.store import STORE_VARIABLE
+from workload.contract.errors import UsageError
 from workload.contract.locations import Location, LocationText
+from workload.contract.preconditions import local_problems, size_problems
 from workload.contract.redaction import without_secrets
 from workload.contract.settings import Problem
 from workload.contract.spec import CLUSTER_FLAGS, WorkSpec
@@ -76,4 +78,9 @@ def build_spec(
         draft.data |= {"nodes": None, "all_nodes": True}
     if draft.data.get("store") is None and os.environ.get(STORE_VARIABLE):
         draft.put(("store",), os.environ[STORE_VARIABLE], STORE_VARIABLE)
-    return draft.validate(LaunchSpec)
+    spec = draft.validate(LaunchSpec)
+    procs = None if spec.all_nodes else spec.procs or spec.gpus or (1 if spec.local and spec.nodes > 1 else None)
+    refused = size_problems(spec.benchmarks, spec.nodes * procs) if procs else []
+    if refused := refused + (local_problems(spec.benchmarks) if spec.local else []):
+        raise UsageError(*refused)
+    return spec

@@ -14,7 +14,9 @@ from workload.contract.benchmarks import BENCHMARKS, benchmark_name
 from workload.contract.errors import ExitCode, UsageError, nearest
 from workload.contract.handover import HANDOVER_VARIABLE, Handover, write_termination_message
 from workload.contract.locations import Location
+from workload.contract.named_places import KEEPS_FILES_VARIABLE
 from workload.contract.placement import read_placement
+from workload.contract.preconditions import local_problems, size_problems
 from workload.contract.record import Failure
 from workload.contract.record_files import StoreError, check_writable, open_files
 from workload.contract.reference import describe_benchmarks, describe_options
@@ -60,6 +62,8 @@ def main(words: Sequence[str]) -> int:
         print(printable(error.for_terminal()), file=sys.stderr)
         write_termination_message(Failure(reason="InvalidInput", message=str(error)), os.environ)
         return ExitCode.USAGE
+    if assignment.handover or assignment.store:
+        os.environ[KEEPS_FILES_VARIABLE] = "true"
     # Under torchrun one process a node supervises, and forks the ranks itself.
     return ExitCode.SUCCESS if assignment.placement.launcher_local_rank else supervise(assignment)
 
@@ -69,6 +73,9 @@ def _split(words: Sequence[str]) -> _Arguments:
     arguments, rest = _Arguments(), list(words)
     while rest:
         word = rest.pop(0)
+        if not word.startswith("-") and word.endswith(".py"):
+            arguments.flags["experconfig"] = word
+            continue
         if not word.startswith("-"):
             arguments.benchmarks.append(word)
             continue
@@ -77,7 +84,7 @@ def _split(words: Sequence[str]) -> _Arguments:
         if not equals and name.removeprefix("no_") in _SWITCHES and name not in _SWITCHES:
             name, value = name.removeprefix("no_"), "false"
         elif not equals and name in _SWITCHES:
-            value = rest.pop(0) if rest and rest[0].lower() in ("true", "false") else "true"
+            value = rest.pop(0) if rest and rest[0].lower() in ("true", "false", "yes", "no") else "true"
         elif not equals:
             value = rest.pop(0) if rest and not re.match(r"--|-[fh]$", rest[0]) else ""
         if name == "set":
@@ -89,6 +96,8 @@ def _split(words: Sequence[str]) -> _Arguments:
 
 def _assignment(arguments: _Arguments, environ: Mapping[str, str]) -> Assignment:
     handover, flags, environ = _read_handover(environ), dict(arguments.flags), dict(environ)
+    if "experconfig" in flags and list(map(benchmark_name, arguments.benchmarks)) != ["train-step"]:
+        raise UsageError("A Python file is a model for train-step. Run: python -m workload train-step FILE.py")
     if handover is None and len(arguments.benchmarks) == 1:
         aliases.translate(benchmark_name(arguments.benchmarks[0]), flags, environ)
     file, as_json, store = flags.pop("file", None), flags.pop("json", "") == "true", flags.pop("store", None)
@@ -113,6 +122,12 @@ def _assignment(arguments: _Arguments, environ: Mapping[str, str]) -> Assignment
     spec = draft.validate(WorkSpec)
     assignment = Assignment(spec, placement, environ, handover, as_json, handover.store if handover else store)
     assignment.check()
+    # A launcher has made these checks, and a node that lacks a file fails that benchmark alone.
+    if handover is None:
+        procs = spec.procs or spec.gpus or placement.num_devices or placement.launcher_procs
+        sizes = size_problems(spec.benchmarks, placement.num_nodes * procs) if procs else []
+        if problems := local_problems(spec.benchmarks) + sizes:
+            raise UsageError(*problems)
     return assignment
 
 
@@ -123,7 +138,7 @@ def _apply_flags(draft: SpecDraft, flags: dict[str, str]) -> None:
     draft.put_flags({name: value for name, value in flags.items() if name in _SPEC_FLAGS and value})
     for name, value in flags.items():
         flag = f"--{name.replace('_', '-')}"
-        takers = [benchmark for benchmark, options in chosen.items() if name in options]
+        takers = [benchmark for benchmark, options in chosen.items() if name.partition(".")[0] in options]
         if not takers and name not in _SPEC_FLAGS:
             if owners := [benchmark for benchmark, options in BENCHMARKS.items() if name in options.model_fields]:
                 draft.problems.append(f"{flag} is an option of {' and '.join(owners)}, which is not being run.")

@@ -12,10 +12,13 @@ from orchestrator.kubernetes import names
 from orchestrator.kubernetes.code_archive import ARCHIVE_NAME
 from orchestrator.kubernetes.machines import FastNetwork, template_folders
 from orchestrator.kubernetes.mounts import Mount, gcsfuse_annotations, mount_for
+from orchestrator.kubernetes.option_mounts import mount_places
 from orchestrator.kubernetes.placing import Placing, place
 from orchestrator.kubernetes.resources import pod_resources
 from orchestrator.kubernetes.survey import Survey
+from orchestrator.kubernetes.user_code import user_archives
 from orchestrator.spec import LaunchSpec
+from workload.contract.benchmarks.train_step import USER_CODE_VARIABLE
 from workload.contract.errors import UsageError
 from workload.contract.handover import HANDOVER_VARIABLE, Handover
 from workload.contract.locations import Location
@@ -50,6 +53,8 @@ class Plan:
     pod_annotations: dict[str, str]
     image: str
     ships_code: bool
+    # Archives of the user's own code, by their names in the ConfigMap.
+    user_code: dict[str, bytes]
     command: list[str]
     env: dict[str, str]
     resources: dict[str, Any]
@@ -65,6 +70,10 @@ class Plan:
     @property
     def spec(self) -> LaunchSpec:
         return self.placing.spec
+
+    @property
+    def has_config_map(self) -> bool:
+        return self.ships_code or bool(self.user_code)
 
     @property
     def run_id(self) -> str:
@@ -122,10 +131,12 @@ def make_plan(spec: LaunchSpec, survey: Survey, adjustments: Adjustments | None 
         opening.notices.append(
             f"The cluster lacks the networks of {placing.machine.name}, so the run did without them."
         )
+    work, user_code = spec.work(storage.folder if storage else spec.storage), user_archives(spec)
+    mounts = mount_places(spec, work, list({mount.name: mount for mount in (storage, store) if mount}.values()), user)
     handover = Handover(
         launcher_version=exact_version(),
         opening=opening,
-        work=spec.work(storage.folder if storage else spec.storage),
+        work=work,
         on_kubernetes=True,
         needs_fast_network=network is not None and spec.nodes > 1 and not settings.allow_slow_network,
         restartable=settings.max_restarts > 0,
@@ -133,7 +144,6 @@ def make_plan(spec: LaunchSpec, survey: Survey, adjustments: Adjustments | None 
         secret_variables=list(settings.secret_env),
         store=store.folder if store else spec.store if spec.store and Location.parse(spec.store).scheme else None,
     )
-    mounts = list({mount.name: mount for mount in (storage, store) if mount}.values())
     networks = (settings.networks or network.networks) if network else []
     labels = settings.labels | names.run_labels(opening.run_id)
     queueing = {"queue-name": settings.queue, "priority-class": settings.queue_priority}
@@ -148,8 +158,9 @@ def make_plan(spec: LaunchSpec, survey: Survey, adjustments: Adjustments | None 
         pod_annotations=_pod_annotations(spec, networks) | gcsfuse_annotations(mounts) | settings.annotations,
         image=image,
         ships_code=ships_code,
+        user_code=user_code,
         command=_command(spec, (adjustments.trial_packages or spec.package_groups) if ships_code else None, network),
-        env=_variables(spec, handover, kind, network),
+        env=_variables(spec, handover, kind, network) | ({USER_CODE_VARIABLE: CODE_FOLDER} if user_code else {}),
         resources=resources,
         mounts=mounts,
         user=user,

@@ -28,8 +28,10 @@ def render(plan: Plan) -> list[Manifest]:
     manifests = [templates.render(plan.kind, job=job)]
     if plan.kind == "job":
         manifests.append(templates.render("service"))
-    if plan.ships_code:
-        manifests.append(templates.render("code", files={ARCHIVE_NAME: base64.b64encode(code_archive()).decode()}))
+    if plan.has_config_map:
+        archives = ({ARCHIVE_NAME: code_archive()} if plan.ships_code else {}) | plan.user_code
+        files = {name: base64.b64encode(content).decode() for name, content in archives.items()}
+        manifests.append(templates.render("code", files=files))
     return manifests
 
 

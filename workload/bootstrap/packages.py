@@ -64,7 +64,11 @@ def missing_pins(groups: Iterable[str]) -> list[Pin]:
 
 
 def install(pins: list[Pin], target: Path) -> None:
-    command = [*_installer(), "--target", str(target), "--no-deps", "--only-binary", ":all:", *map(str, pins)]
+    command = [*installer(), "--target", str(target), "--no-deps", "--only-binary", ":all:", *map(str, pins)]
+    run_installer(command, ", ".join(pin.name for pin in pins))
+
+
+def run_installer(command: list[str], names: str) -> None:
     quick_and_quiet = {
         "PIP_RETRIES": "1",
         "PIP_DEFAULT_TIMEOUT": "10",
@@ -81,27 +85,26 @@ def install(pins: list[Pin], target: Path) -> None:
     log: list[str] = []
     with subprocess.Popen(
         command, env=os.environ | quick_and_quiet, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace"
-    ) as installer:
+    ) as process:
         # pip's own timeout covers neither name look-ups nor a server that trickles.
-        watchdog = threading.Timer(FIRST_ANSWER_SECONDS, installer.kill)
+        watchdog = threading.Timer(FIRST_ANSWER_SECONDS, process.kill)
         watchdog.daemon = True
         watchdog.start()
-        for line in installer.stdout or ():
+        for line in process.stdout or ():
             log.append(_URL_CREDENTIALS.sub("", line.rstrip()))
             if _INDEX_ANSWERED.search(line):
                 watchdog.cancel()
-        gave_up = installer.wait() < 0 and not any(map(_INDEX_ANSWERED.search, log))
+        gave_up = process.wait() < 0 and not any(map(_INDEX_ANSWERED.search, log))
         watchdog.cancel()
-    if installer.returncode == 0:
+    if process.returncode == 0:
         return
     index = _URL_CREDENTIALS.sub("", os.environ.get("PIP_INDEX_URL", "pip's default index"))
-    names = ", ".join(pin.name for pin in pins)
     if gave_up or any(map(_NETWORK_FAULT.search, log)):
         raise InstallError("PackageIndexUnreachable", f"The image lacks {names}, and {index} does not answer.", log)
     raise InstallError("PackageInstallFailed", f"The image lacks {names}, and installing from {index} failed.", log)
 
 
-def _installer() -> list[str]:
+def installer() -> list[str]:
     # Compiling all of Lightning takes longer than importing the part that is used.
     if importlib.util.find_spec("pip"):
         return [sys.executable, "-m", "pip", "install", "--no-compile"]

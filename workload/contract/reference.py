@@ -28,6 +28,8 @@ def describe_options(name: str) -> str:
 
 
 def _shown(default: Any) -> str:
+    if isinstance(default, dict):
+        return _shown([f"{key}={value}" for key, value in default.items()])
     if isinstance(default, list):
-        return ",".join(map(str, default))
+        return ",".join(map(str, default)) or "-"
     return "-" if default is None else str(default).lower() if isinstance(default, bool) else str(default)

@@ -29,6 +29,8 @@ CLUSTER_FLAGS = (
     "template_dir",
 )
 LAUNCH_KEYS = ("local", "store", "keep", "cluster", *CLUSTER_FLAGS)
+# They hold for a whole run, and may also be written as an option of its benchmarks.
+SEED_KEYS = ("seed", "same_seed_process", "deterministic")
 
 
 def _as_options(entry: object) -> Options:
@@ -51,7 +53,9 @@ class WorkSpec(Settings):
     storage: LocationText | None = Field(
         None, description="What the storage benchmarks measure; by default each node's scratch disk."
     )
-    seed: Annotated[Whole, Field(lt=2**32)] = Field(0, description="Seed of all data.")
+    seed: Annotated[Whole, Field(lt=2**32)] = Field(0, description="Seed of all data and models.")
+    same_seed_process: bool = Field(True, description="All ranks have that seed; if false, 1000 x seed + rank.")
+    deterministic: bool = Field(False, description="Use only torch's deterministic algorithms.")
     start_timeout: Duration = Field(1200, description="Limit until all nodes have joined.")
     timeout: Duration = Field(3600, description="Limit from then on.")
     stall_timeout: Duration = Field(600, description="A benchmark that finishes no sample for this long has hung.")
@@ -72,6 +76,9 @@ class WorkSpec(Settings):
     @property
     def wants_cpu(self) -> bool:
         return self.device == "cpu" or self.procs is not None or self.gpus == 0
+
+    def seed_of(self, rank: int) -> int:
+        return self.seed if self.same_seed_process else 1000 * self.seed + rank
 
     def resolved(self, device: Device) -> Self:
         benchmarks = [options.resolved(device, self.storage) for options in self.benchmarks]

@@ -1,5 +1,6 @@
 """Lays flags over a spec file, and reports all that is wrong with the result at once."""
 
+import contextlib
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -8,9 +9,10 @@ from pydantic import ValidationError
 
 from workload.contract.benchmarks import BENCHMARKS, DEFAULT_SUITE, benchmark_name
 from workload.contract.errors import UsageError, nearest
+from workload.contract.pairs import split_pairs
 from workload.contract.settings import KeyPath, Settings, key_name, problems_in
-from workload.contract.spec import WorkSpec
-from workload.contract.spec_file import SpecFile, read_spec_file
+from workload.contract.spec import SEED_KEYS, WorkSpec
+from workload.contract.spec_file import SpecFile, Unquoted, read_spec_file
 from workload.contract.units import split_commas
 
 AnySpec = TypeVar("AnySpec", bound=WorkSpec)
@@ -104,9 +106,34 @@ class SpecDraft:
                 self.put((section, key), self.data.pop(key), self._origins.get((key,), "the spec"))
 
     def put_option(self, benchmark: str, option: str, value: Any, origin: str) -> None:
+        """An option written `OPTION.KEY` sets one key of a mapping, and leaves the others."""
+        option, _, key = option.partition(".")
         for index, name in enumerate(self.benchmark_names):
             if name == benchmark:
-                self.put(("benchmarks", index, key_name(option)), value, origin)
+                whole = self._mapping_of(index, key_name(option)) | {key: Unquoted(value)} if key else value
+                self.put(("benchmarks", index, key_name(option)), whole, origin)
+
+    def _mapping_of(self, index: int, option: str) -> dict[str, Any]:
+        given = next((value for key, value in self.data["benchmarks"][index].items() if key_name(key) == option), None)
+        with contextlib.suppress(ValueError):
+            if isinstance(mapping := split_pairs(given or {}), dict):
+                return mapping
+        self.problems.append(f"{self._label(('benchmarks', index, option))}: is not of the form key=value,key=value.")
+        return {}
+
+    def _lift_seed_keys(self) -> None:
+        entries = self.data["benchmarks"] if self.benchmark_names else []
+        for key in SEED_KEYS:
+            found = [(index, typed) for index, entry in enumerate(entries) for typed in entry if key_name(typed) == key]
+            values = [entries[index].pop(typed) for index, typed in found]
+            if found and len(found) == len(entries) and all(value == values[0] for value in values):
+                origin = self._label(("benchmarks", 0, key))
+                # What the command line says of the whole run wins over the file.
+                if origin.startswith("-") or not self._origins.get((key,), "").startswith("-"):
+                    self.put((key,), values[0], origin.removesuffix(f": {entries[0].get('name')}.{key}"))
+            elif found:
+                label = self._label(("benchmarks", found[0][0], key))
+                self.problems.append(f"{label}: holds for the whole run. Put it at the top, or write --set {key}=...")
 
     def assign(self, assignments: Iterable[str], sections: Sequence[str] = ()) -> None:
         """Applies `--set KEY=VALUE`. A key is `BENCHMARK.OPTION`, `SECTION.KEY[.NAME]` or one at the top."""
@@ -131,6 +158,7 @@ class SpecDraft:
                 self.problems.append(f"{origin}: {head} is not known. {nearest(head, [*BENCHMARKS, *sections])}")
 
     def validate(self, model: type[AnySpec]) -> AnySpec:
+        self._lift_seed_keys()
         try:
             spec = model.model_validate(self.data)
         except ValidationError as error:

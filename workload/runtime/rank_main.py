@@ -19,6 +19,7 @@ from workload.contract.record import Failure, RunError
 from workload.runtime.harness import Harness
 from workload.runtime.messages import Failed, Finished
 from workload.runtime.rank_task import RankTask
+from workload.runtime.seeds import seed_process, set_determinism
 
 _TRACEBACK_LINES = 24
 
@@ -34,8 +35,10 @@ def main(
     faulthandler.register(signal.SIGUSR1, stacks.fileno())
     try:
         os.environ.update(task.environment | task.options.variables)
+        set_determinism(task.spec.deterministic)
         benchmark = importlib.import_module(task.options.module)
         harness = Harness(task, _join(task, listener), reports.send)
+        seed_process(task.spec, task.rank)
         benchmark.run(task.options, harness)
         harness.host_barrier()
         dist.destroy_process_group()
@@ -51,8 +54,11 @@ def main(
 def _join(task: RankTask, listener: socket.socket | None) -> torch.device:
     torch.set_num_threads(task.threads)
     on_gpu = task.shape.device == "cuda"
-    device = torch.device("cuda", task.local_rank) if on_gpu else torch.device("cpu")
+    device = torch.device("cuda", task.gpu) if on_gpu else torch.device("cpu")
     if on_gpu:
+        if task.gpu >= (count := torch.cuda.device_count()):
+            advice = "Correct world or world_conf. GPUs are numbered from 0 on each node."
+            raise RunError("GpusNotVisible", f"This rank is given GPU {task.gpu}, and its node has {count}.", advice)
         torch.cuda.set_device(device)
     # The coordinator calls a stall first, as only it can collect every rank's stack.
     timeout = timedelta(seconds=task.spec.stall_timeout + 120)
@@ -64,7 +70,7 @@ def _join(task: RankTask, listener: socket.socket | None) -> torch.device:
         wait_for_workers=False,
         master_listen_fd=listener.detach() if listener else None,
     )
-    backend = "cpu:gloo,cuda:nccl" if on_gpu else "gloo"
+    backend = "cpu:gloo,cuda:nccl" if on_gpu and not task.shares_gpus else "gloo"
     dist.init_process_group(backend, store=store, rank=task.rank, world_size=task.shape.world_size, timeout=timeout)
     return device
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from workload.contract.benchmarks.model_sync import ModelSyncOptions
 from workload.contract.options import Options, Shape
 from workload.contract.spec import WorkSpec
 from workload.storage.workplace import Workplace
@@ -24,6 +25,22 @@ class RankTask:
     @property
     def rank(self) -> int:
         return self.node_rank * self.shape.procs + self.local_rank
+
+    @property
+    def gpu(self) -> int:
+        return self._gpus[self.rank]
+
+    @property
+    def shares_gpus(self) -> bool:
+        """Whether any two ranks of the run have the same GPU, which NCCL refuses."""
+        ranks = range(self.shape.world_size)
+        return len({(rank // self.shape.procs, gpu) for rank, gpu in zip(ranks, self._gpus, strict=True)}) < len(ranks)
+
+    @property
+    def _gpus(self) -> list[int]:
+        size = self.shape.world_size
+        chosen = self.options.gpu_ids(size) if isinstance(self.options, ModelSyncOptions) else []
+        return chosen if len(chosen) == size else [rank % self.shape.procs for rank in range(size)]
 
     @property
     def environment(self) -> dict[str, str]:

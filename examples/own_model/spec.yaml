@@ -1,0 +1,9 @@
+# From the project's folder: orchestrator launch -f examples/own_model/spec.yaml --nodes 2 --gpus 8
+benchmarks:
+  - name: train-step
+    config: examples/own_model/config.py
+    profile: Train
+    profile_args:
+      latent: 32
+    submodules: [encoder, decoder]
+    profiler: trace.json

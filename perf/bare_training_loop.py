@@ -1,0 +1,50 @@
+"""The built-in transformer in a plain loop, under torchrun or alone. Prints samples a second."""
+
+import argparse
+import os
+import statistics
+import time
+
+import torch
+import torch.distributed as dist
+from torch.nn.functional import cross_entropy
+
+from workload.benchmarks.train_step.built_in import Transformer
+from workload.contract.benchmarks.train_step import TrainStepOptions
+
+BATCH = 8
+WINDOWS = 5
+
+
+def main():
+    parser = argparse.ArgumentParser()
+    for name in ("--width", "--num-steps", "--warmup-steps"):
+        parser.add_argument(name, type=int, required=True)
+    given = parser.parse_args()
+    options, ranks = TrainStepOptions(width=given.width), int(os.environ.get("WORLD_SIZE", 1))
+    model = Transformer(options)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
+    if ranks > 1:
+        dist.init_process_group("gloo")
+        model = torch.nn.parallel.DistributedDataParallel(model)
+    rows = torch.randint(
+        options.vocabulary, (BATCH * (given.warmup_steps + given.num_steps), options.sequence_length + 1)
+    )
+    ends = []
+    for tokens in torch.utils.data.DataLoader(rows, BATCH, shuffle=True):
+        cross_entropy(model(tokens).flatten(0, 1), tokens[:, 1:].flatten()).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        ends.append(time.perf_counter())
+    # The same statistic as the benchmark's: the median of five stretches.
+    steps = given.num_steps // WINDOWS
+    marks = ends[given.warmup_steps - 1 :: steps]
+    seconds = statistics.median(marks[window + 1] - marks[window] for window in range(WINDOWS))
+    if os.environ.get("RANK", "0") == "0":
+        print(ranks * BATCH * steps / seconds)
+    if ranks > 1:
+        dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

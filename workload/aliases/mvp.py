@@ -1,0 +1,30 @@
+"""MVP's `trainspeedtest.py CONFIG.py`, whose unknown flags are the profile's keyword arguments."""
+
+import contextlib
+import difflib
+import re
+from pathlib import Path
+
+from workload.contract.benchmarks.train_step import TrainStepOptions
+from workload.contract.spec import WorkSpec
+
+BENCHMARK = "train-step"
+SWITCHES = ("noprogress", "nostab")
+_UNUSED_THERE_TOO = (*SWITCHES, "devices", "resume")
+_KNOWN = (*TrainStepOptions.model_fields, *WorkSpec.model_fields, "file", "json", "store")
+
+
+def translate(flags: dict[str, str], variables: dict[str, str]) -> None:
+    as_in_mvp = "experconfig" in flags
+    if as_in_mvp:
+        flags["config"] = flags.pop("experconfig")
+        for name in _UNUSED_THERE_TOO:
+            flags.pop(name, None)
+        with contextlib.suppress(OSError, IndexError):
+            log = (Path(flags["config"]).parent / "log.txt").read_text(errors="replace")
+            flags.setdefault("trainiter", re.findall(r"Iteration (\d+)", log)[-1])
+    if "config" in flags:
+        for name in [name for name in flags if name not in _KNOWN and "." not in name]:
+            # With --config, a near miss of an option is a typing error and not an argument.
+            if as_in_mvp or not difflib.get_close_matches(name, _KNOWN, cutoff=0.85):
+                flags[f"profile_args.{name}"] = flags.pop(name)

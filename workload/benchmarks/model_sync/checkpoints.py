@@ -1,0 +1,134 @@
+"""Each rank's own checkpoints, at ROOT/GRAPH/rank-R/round-N.pt, and the agreement on which to resume from."""
+
+import contextlib
+import io
+import pickle
+import re
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from workload.contract.named_places import is_in_bucket
+from workload.contract.places import sync
+from workload.contract.record import RunError
+from workload.contract.record_files import StoreError, open_files
+from workload.contract.units import format_ranks
+from workload.runtime.harness import Harness
+from workload.storage import files
+
+_NAME = re.compile(r"round-(\d+)\.pt")
+_PARTS = {"settings", "step", "learners", "random"}
+
+
+class Checkpoints:
+    def __init__(self, root: str, graph: str, harness: Harness) -> None:
+        root = root if is_in_bucket(root) else str(Path(root).expanduser().resolve())
+        self.place, self._harness = f"{root}/{graph}", harness
+        self._own = f"{self.place}/rank-{harness.rank}"
+        self._folder = None if is_in_bucket(root) else Path(self._own)
+        with _worded():
+            self._files = open_files(self._own)
+            own = {int(match[1]) for name in self._files.list() if (match := _NAME.fullmatch(name))}
+        # As found at the start.
+        self._by_rank = harness.gather(own)
+        self.held_by_any: set[int] = set.union(*self._by_rank)
+        self.held_by_all: set[int] = set.intersection(*self._by_rank)
+
+    def save(self, state: dict[str, Any]) -> int:
+        """Returns the size, once the file is whole and durable."""
+        torch.save(state, content := io.BytesIO())
+        with _worded():
+            self._files.write(_name(state["step"]), content.getvalue())
+        if self._folder:
+            sync(self._folder, *self._folder.parents[:2])
+        return content.tell()
+
+    def load(self, number: int, settings: dict[str, Any]) -> dict[str, Any]:
+        path = f"{self._own}/{_name(number)}"
+        with _worded():
+            content = self._files.read(_name(number))
+        try:
+            state = _unpack(content or b"")
+            if not isinstance(state, dict) or state.keys() != _PARTS or state["step"] != number:
+                raise ValueError(f"it is not a checkpoint of round {number}")
+            saved = dict(state["settings"])
+        # Damage can surface as any error of zipfile's or torch's.
+        except Exception as error:
+            why = "it holds pickled code, which is never run" if isinstance(error, pickle.UnpicklingError) else error
+            advice = "Restore the file, or give an earlier round as checkpoint_index."
+            raise RunError("CheckpointCorrupt", f"{path} is corrupt: {str(why)[:300].rstrip('.')}.", advice) from None
+        for key, value in settings.items():
+            if saved.get(key) != value:
+                message = f"{path} was written with {key} {saved.get(key)}, and this run has {value}."
+                raise RunError("CheckpointMismatch", message, "Resume with the ranks and options of that run.")
+        return state
+
+    def choose(self, wanted: int | None, settings: dict[str, Any]) -> int:
+        number = max(self.held_by_all or self.held_by_any, default=0) if wanted is None else wanted
+        if number in self.held_by_all:
+            if wanted is None and (newest := max(self.held_by_any)) > number:
+                self._harness.notice(
+                    f"model-sync: {self._lacking(newest)} in {self.place}, so all resume from round {number}."
+                )
+            return number
+        # With more ranks than before, the new ones have no files. The others' say so.
+        self.check_newest(settings)
+        if not self.held_by_any:
+            advice = "Give resume the checkpoint_dir of an earlier run with these graphs, or drop it to start afresh."
+            raise RunError("CheckpointMissing", f"There is no checkpoint in {self.place}.", advice)
+        advice = "Each node must see the folder that it wrote in."
+        if self.held_by_all:
+            advice = f"All ranks hold rounds {format_ranks(self.held_by_all)}. Give one of them as checkpoint_index."
+        raise RunError("CheckpointMissing", f"In {self.place}, {self._lacking(number)}.", advice)
+
+    def check_newest(self, settings: dict[str, Any]) -> None:
+        if own := self._by_rank[self._harness.rank]:
+            self.load(max(own), settings)
+        self._harness.host_barrier()
+
+    def remove_unfinished(self, after: int) -> None:
+        """A save that was cut short must not be completed later by files from another run."""
+        with _worded():
+            for number in self._by_rank[self._harness.rank] - self.held_by_all:
+                if number > after:
+                    self._files.remove(_name(number))
+        for partial in self._folder.glob(".round-*.pt.*") if self._folder else ():
+            partial.unlink()
+        self._harness.host_barrier()
+
+    def durability(self) -> dict[str, Any]:
+        reason = files.Filesystem.of(self._folder).why_not_durable if self._folder else None
+        return files.quality("durable", self._harness.gather(reason))
+
+    def evict(self, number: int) -> dict[str, Any]:
+        """Returns whether a load will now be cold."""
+        reason = files.evict([self._folder / _name(number)]) if self._folder else None
+        return files.quality("cold", self._harness.gather(reason))
+
+    def _lacking(self, number: int) -> str:
+        ranks = [rank for rank, held in enumerate(self._by_rank) if number not in held]
+        return f"{_name(number)} is missing for rank{'s' * (len(ranks) > 1)} {format_ranks(ranks)}"
+
+
+def _name(number: int) -> str:
+    return f"round-{number:06}.pt"
+
+
+def _unpack(content: bytes) -> Any:
+    # torch writes checksums, and does not read them.
+    with zipfile.ZipFile(io.BytesIO(content)) as archive:
+        if archive.testzip() is not None:
+            raise ValueError("its contents do not match their checksum")
+    return torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
+
+
+@contextlib.contextmanager
+def _worded() -> Iterator[None]:
+    try:
+        yield
+    except StoreError as error:
+        advice = "Check model-sync.checkpoint_dir and resume. For a volume on a cluster, see cluster.fs_group."
+        raise RunError("CheckpointUnreachable", str(error).replace("the store", "the folder", 1), advice) from None

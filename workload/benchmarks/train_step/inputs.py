@@ -1,0 +1,123 @@
+"""Brings the user's code, packages, weights and data onto the node, once for all its ranks."""
+
+import importlib
+import os
+import shutil
+import site
+import sys
+import tempfile
+import zipfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, Self
+
+from workload.bootstrap.extras import install_extras
+from workload.bootstrap.packages import InstallError
+from workload.contract.benchmarks.train_step import USER_CODE_VARIABLE, TrainStepOptions
+from workload.contract.locations import Location
+from workload.contract.named_places import is_in_bucket
+from workload.contract.record import RunError
+from workload.contract.units import format_size
+from workload.runtime.harness import Harness
+
+_DOWNLOADS_AT_ONCE = 8
+
+
+class NodeInputs:
+    def __init__(self, harness: Harness) -> None:
+        self._harness, self._fetches = harness, harness.local_rank == 0
+        self._made: str | None = None
+        # The unpacked folder, and the config in it.
+        self.shipped_config: tuple[Path, Path] | None = None
+        self.weights: Path | None = None
+        self.data: Path | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error_type: object, *_: object) -> None:
+        if error_type is None:
+            self._harness.host_barrier()
+        if self._made:
+            shutil.rmtree(self._made, ignore_errors=True)
+
+    def fetch(self, options: TrainStepOptions) -> None:
+        harness, shipped_in = self._harness, os.environ.get(USER_CODE_VARIABLE)
+        if self._fetches:
+            Path(harness.workplace.scratch).mkdir(parents=True, exist_ok=True)
+            self._made = tempfile.mkdtemp(prefix="gpubench-inputs-", dir=harness.workplace.scratch)
+        folder = Path(str(harness.gather(self._made)[harness.rank - harness.local_rank])).resolve()
+        if shipped_in and options.ship_config and (archive := Path(shipped_in, options.archive_name)).is_file():
+            with zipfile.ZipFile(archive) as files:
+                self.shipped_config = folder / "code", folder / "code" / files.comment.decode()
+                if self._fetches:
+                    files.extractall(folder / "code")
+        if options.packages and self._fetches:
+            self._install(options.packages, folder / "packages")
+        self.weights = self._local_path("weights", options.weights, folder)
+        self.data = self._local_path("data", options.data, folder)
+        harness.host_barrier()
+        if options.packages:
+            sys.path.insert(0, str(folder / "packages"))
+            site.addsitedir(str(folder / "packages"))
+            importlib.invalidate_caches()
+
+    def _install(self, requirements: list[str], target: Path) -> None:
+        self._harness.progress(f"installing {', '.join(requirements)}")
+        try:
+            pins = install_extras(requirements, target)
+        except InstallError as error:
+            advice = "Check train-step.packages and --pip-index-url, or build the packages into an image for --image."
+            raise RunError(error.reason, str(error), advice, log=error.log[-8:]) from None
+        if pins:
+            self._harness.notice(f"train-step installed {', '.join(sorted(map(str, pins)))}.")
+
+    def _local_path(self, option: str, place: str | None, folder: Path) -> Path | None:
+        if place is None:
+            return None
+        if is_in_bucket(place):
+            if self._fetches:
+                self._download(option, Location.parse(place), folder / option)
+            return folder / option
+        if not (path := Path(place).expanduser().absolute()).exists():
+            advice = "Pods do not see the launcher's files. Give them as gs://, pvc://CLAIM/PATH or gcsfuse://."
+            raise RunError("InputMissing", f"train-step.{option}: this node has no {place}.", advice)
+        return path
+
+    def _download(self, option: str, place: Location, target: Path) -> None:
+        """One object becomes the file `target`, and a prefix the folder."""
+        # Imported here because only gs:// needs it installed.
+        from google.cloud.storage import Client
+
+        def download(item: tuple[Path, Any]) -> None:
+            item[0].parent.mkdir(parents=True, exist_ok=True)
+            item[1].download_to_filename(str(item[0]))
+
+        try:
+            bucket, prefix = Client(project=None).bucket(place.container), f"{place.path}/".lstrip("/")
+            if one := place.path and bucket.get_blob(place.path):
+                blobs = {target: one}
+            else:
+                listed = (blob for blob in bucket.list_blobs(prefix=prefix) if not blob.name.endswith("/"))
+                blobs = {(target / blob.name.removeprefix(prefix)).resolve(): blob for blob in listed}
+            self._check_listing(option, place, target, blobs)
+            with ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool:
+                for _ in pool.map(download, blobs.items()):
+                    self._harness.sign_of_life()
+        except RunError:
+            raise
+        # Google's libraries raise from several unrelated families.
+        except Exception as error:
+            advice = "Check the name, and that this node has Google credentials with roles/storage.objectViewer."
+            raise RunError("InputUnreadable", f"train-step.{option}: cannot read {place}: {error}", advice) from None
+
+    def _check_listing(self, option: str, place: Location, target: Path, blobs: dict[Path, Any]) -> None:
+        if not blobs:
+            raise RunError("InputMissing", f"train-step.{option}: there is nothing at {place}.", "Check the name.")
+        if outside := [blob.name for path, blob in blobs.items() if not path.is_relative_to(target)]:
+            message = f"train-step.{option}: the object {outside[0]} cannot be a file in the folder {place}."
+            raise RunError("InputUnreadable", message, "Rename that object.")
+        size, free = sum(blob.size for blob in blobs.values()), shutil.disk_usage(target.parent).free
+        if size > (room := min(free, self._harness.workplace.scratch_limit or free)):
+            message = f"train-step.{option}: {place} is {format_size(size)}; the node has room for {format_size(room)}."
+            raise RunError("StorageFull", message, "Mount it as gcsfuse://, or raise cluster.ephemeral_storage.")

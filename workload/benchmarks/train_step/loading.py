@@ -1,0 +1,62 @@
+"""An endless stream of batches, so that no step pays for the start of an epoch."""
+
+import itertools
+import sys
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, RandomSampler
+
+from workload.benchmarks.train_step.user_code import bad_profile
+from workload.runtime.harness import Harness
+
+
+def endless_batches(profile: Any, batch_size: int, workers: int, harness: Harness) -> tuple[Any, Iterator[Any]]:
+    """The dataset, and this rank's batches of it."""
+    dataset, indices = profile.get_dataset(), None
+    if not isinstance(dataset, IterableDataset):
+        if not hasattr(dataset, "__len__") or not len(dataset):
+            raise bad_profile(f"get_dataset() gave {'an empty' if dataset is not None else 'no'} dataset.")
+        sampler = profile.get_dataset_sampler() if hasattr(profile, "get_dataset_sampler") else None
+        if sampler is None:
+            sampler = RandomSampler(dataset, generator=torch.Generator().manual_seed(harness.seed_for("order")))
+        indices = _repeated(sampler, "get_dataset_sampler() gives no index when it is iterated.")
+        if not isinstance(sampler, DistributedSampler):
+            indices = itertools.islice(indices, harness.rank, None, harness.world_size)
+    loader = DataLoader(
+        dataset,
+        batch_size,
+        sampler=indices,
+        drop_last=True,
+        num_workers=workers,
+        persistent_workers=workers > 0,
+        pin_memory=harness.device.type == "cuda",
+        generator=torch.Generator().manual_seed(harness.seed_for("loader", harness.rank)),
+        # A rank's own default is the fork server, which would have to pickle the dataset and import its module.
+        multiprocessing_context="fork" if workers and sys.platform == "linux" else None,
+    )
+    return dataset, _repeated(loader, f"get_dataset() does not fill one batch of {batch_size}.")
+
+
+def _repeated(items: Iterable[Any], if_empty: str) -> Iterator[Any]:
+    for epoch in itertools.count():
+        if hasattr(items, "set_epoch"):
+            items.set_epoch(epoch)
+        is_empty = True
+        for item in items:
+            is_empty = False
+            yield item
+        if is_empty:
+            raise bad_profile(if_empty)
+
+
+def to_device(batch: Any, device: torch.device) -> Any:
+    if isinstance(batch, torch.Tensor):
+        return batch.to(device, non_blocking=True)
+    if isinstance(batch, dict):
+        return {key: to_device(item, device) for key, item in batch.items()}
+    if isinstance(batch, list | tuple):
+        moved = [to_device(item, device) for item in batch]
+        return type(batch)(*moved) if hasattr(batch, "_fields") else type(batch)(moved)
+    return batch

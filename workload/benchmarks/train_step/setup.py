@@ -1,0 +1,145 @@
+"""Builds a profile's loader, model and optimizer, as the options ask."""
+
+import contextlib
+import pickle
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
+
+from workload.benchmarks.train_step.loading import endless_batches
+from workload.benchmarks.train_step.parallel import Parallel, Replicated, Sharded
+from workload.benchmarks.train_step.peaks import peak_tflops
+from workload.benchmarks.train_step.training import HALF_DTYPES, Trainer
+from workload.benchmarks.train_step.user_code import bad_profile
+from workload.contract.benchmarks.train_step import TrainStepOptions
+from workload.contract.record import RunError
+from workload.runtime.harness import Harness
+from workload.runtime.phase_clock import Stopwatch
+
+_NEEDED = ("get_dataset", "get_optimizer", "get_loss_weights")
+_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+
+
+@dataclass(frozen=True)
+class Setup:
+    trainer: Trainer
+    # The model, without DDP or torch.compile around it.
+    module: nn.Module
+    parallel: Parallel | None
+    batch_size: int
+    tokens_per_sample: float | None
+    flops_per_sample: float | None
+    peak_tflops: float | None
+    details: dict[str, Any]
+
+
+def set_up(
+    profile: Any, weights: Path | None, options: TrainStepOptions, harness: Harness, stopwatch: Stopwatch
+) -> Setup:
+    get_model, batch_size = _check_profile(profile, options)
+    _set_precision(options, harness.device)
+    with stopwatch.stage("dataset"):
+        dataset, batches = endless_batches(profile, batch_size, options.num_workers, harness)
+    parallel: Parallel | None = None
+    with stopwatch.stage("model"):
+        if not isinstance(module := get_model(dataset), nn.Module):
+            raise bad_profile(f"The model must be a torch.nn.Module, not a {type(module).__name__}.")
+        details = {"weights": _load_weights(module, weights, options, harness)} if weights else {}
+        if harness.world_size > 1 and options.parallel == "fsdp":
+            parallel = Sharded(module, HALF_DTYPES.get(options.precision), harness)
+        module.to(harness.device).train()
+    trainer, replicates = Trainer(profile, module, batches, options, harness.device), harness.world_size > 1
+    replicates, peak = replicates and parallel is None, options.peak_tflops or _known_peak(module, options, harness)
+    flops, has_unused = getattr(profile, "flops_per_sample", None), options.find_unused_parameters
+    counter = FlopCounterMode(display=False) if peak and flops is None else None
+    if counter or (replicates and options.config):
+        with stopwatch.stage("trial_step"), counter or contextlib.nullcontext():
+            trainer.compute_gradients()
+        flops = counter.get_total_flops() / batch_size if counter else flops
+        unused = any(each.requires_grad and each.grad is None for each in module.parameters())
+        has_unused = any(harness.gather(unused or has_unused))
+        module.zero_grad()
+    if options.scripting:
+        with stopwatch.stage("scripting"):
+            trainer.model = module = _scripted(module)
+    with stopwatch.stage("optimizer"):
+        trainer.optimizer = profile.get_optimizer(module)
+    if not all(hasattr(trainer.optimizer, method) for method in ("step", "zero_grad")):
+        raise bad_profile(f"get_optimizer() gave a {type(trainer.optimizer).__name__}, which is no optimizer.")
+    if replicates:
+        with stopwatch.stage("ddp"):
+            parallel = replicated = Replicated(module, has_unused)
+        trainer.model = replicated.model
+    if options.compile:
+        trainer.model = torch.compile(trainer.model)
+    tokens = getattr(profile, "tokens_per_sample", None)
+    return Setup(trainer, module, parallel, batch_size, tokens, flops, peak, details)
+
+
+def _check_profile(profile: Any, options: TrainStepOptions) -> tuple[Any, int]:
+    get_model = getattr(profile, "get_model", None) or getattr(profile, "get_autoencoder", None)
+    batch_size = options.batch_size or getattr(profile, "batchsize", None)
+    lacks = [f"{name}()" for name in _NEEDED if not hasattr(profile, name)]
+    lacks += [] if get_model else ["get_model() or get_autoencoder()"]
+    lacks += [] if isinstance(batch_size, int) and batch_size > 0 else ["a batchsize of 1 or more"]
+    if lacks:
+        raise bad_profile(f"The class {options.profile} lacks {', '.join(lacks)}.")
+    assert batch_size is not None
+    return get_model, batch_size
+
+
+def _set_precision(options: TrainStepOptions, device: torch.device) -> None:
+    if options.precision == "tf32":
+        torch.set_float32_matmul_precision("high")
+    from_ampere = ("tf32", "bf16") if device.type == "cuda" else ("tf32",)
+    if options.precision in from_ampere and (device.type == "cpu" or torch.cuda.get_device_capability() < (8, 0)):
+        message = f"This device has no {options.precision}, which came with NVIDIA's A100."
+        raise RunError("PrecisionUnsupported", message, "Set train-step.precision to fp32 or fp16.")
+
+
+def _known_peak(module: nn.Module, options: TrainStepOptions, harness: Harness) -> float | None:
+    """None unless all ranks have the same."""
+    name = torch.cuda.get_device_name() if harness.device.type == "cuda" else ""
+    has_convolutions = any(isinstance(each, _CONVOLUTIONS) for each in module.modules())
+    peaks = set(harness.gather(peak_tflops(name, options.precision, has_convolutions)))
+    return peaks.pop() if len(peaks) == 1 else None
+
+
+def _load_weights(module: nn.Module, path: Path, options: TrainStepOptions, harness: Harness) -> dict[str, Any]:
+    """Like MVP, it takes the tensors whose names match. Unlike it, it says what was left."""
+    name, advice = options.weights or path.name, "Give a file made by torch.save(model.state_dict(), path)."
+    try:
+        state = torch.load(path, map_location="cpu", weights_only=True)
+        if not isinstance(state, Mapping):
+            raise ValueError(f"it holds a {type(state).__name__}")
+        missing, unexpected = module.load_state_dict(state, strict=False)
+    except pickle.UnpicklingError:
+        message = f"{name} holds more than tensors, or is not torch's. Pickled code is never run."
+        raise RunError("BadWeights", message, advice) from None
+    except Exception as error:
+        raise RunError("BadWeights", f"Cannot load {name}: {str(error)[:1000]}", advice) from None
+    if len(unexpected) == len(state):
+        raise RunError("BadWeights", f"No name in {name} is one of the model's. It has {unexpected[:3]}.", advice)
+    if missing or unexpected:
+        harness.notice(
+            f"train-step: {name} lacks {len(missing)} of the model's tensors and has {len(unexpected)} others, such "
+            f"as {[*missing, *unexpected][0]}."
+        )
+    return {"from": name, "loaded": len(state) - len(unexpected), "missing": len(missing), "unused": len(unexpected)}
+
+
+def _scripted(module: nn.Module) -> nn.Module:
+    """As in MVP, the encoder and decoder where the model has them; otherwise all of it."""
+    if not hasattr(torch.jit, "script"):
+        raise RunError("NoTorchScript", f"torch {torch.__version__} has no TorchScript.", "Use train-step.compile.")
+    names = [name for name, _ in module.named_children() if name in ("encoder", "decoder")]
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        for name in names:
+            setattr(module, name, torch.jit.script(getattr(module, name)))
+        return module if names else torch.jit.script(module)

@@ -1,0 +1,36 @@
+"""Installs the packages that a user's own model needs, with their dependencies, and never another torch."""
+
+import importlib.metadata
+import json
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from workload.bootstrap.packages import InstallError, Pin, install, installer, run_installer
+
+
+def install_extras(requirements: Sequence[str], target: Path) -> list[Pin]:
+    """Returns what had to be installed.
+
+    `pip install --target` would ignore what is installed, and fetch torch again. So pip first says what is missing.
+    """
+    command = installer()
+    if command[0] != sys.executable:
+        raise InstallError("PackageInstallFailed", "Installing `packages` needs pip, and the image has only uv.")
+    with tempfile.TemporaryDirectory(dir=target.parent) as folder:
+        constraints, report = Path(folder, "constraints.txt"), Path(folder, "report.json")
+        constraints.write_text("\n".join(_in_memory()))
+        asking = ["--dry-run", "--report", str(report), "--constraint", str(constraints), "--only-binary", ":all:"]
+        run_installer([*command, *asking, *requirements], ", ".join(requirements))
+        missing = [each["metadata"] for each in json.loads(report.read_text())["install"]]
+    if pins := [Pin(each["name"], each["version"], None) for each in missing]:
+        install(pins, target)
+    return pins
+
+
+def _in_memory() -> list[str]:
+    """A package that this process has imported cannot be replaced any more."""
+    owners = importlib.metadata.packages_distributions()
+    names = {name for module in list(sys.modules) for name in owners.get(module, ())}
+    return [f"{name}=={importlib.metadata.version(name)}" for name in sorted(names)]

@@ -1,0 +1,42 @@
+"""What can be refused before any process starts, beyond what one benchmark's options say about each other."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from workload.contract.benchmarks.model_sync import ModelSyncOptions
+from workload.contract.benchmarks.train_step import TrainStepOptions
+from workload.contract.locations import Location
+from workload.contract.named_places import places_in
+from workload.contract.options import Options
+
+
+def size_problems(benchmarks: Iterable[Options], world_size: int) -> list[str]:
+    syncs = (options for options in benchmarks if isinstance(options, ModelSyncOptions))
+    return [f"{options.name}.{problem}" for options in syncs for problem in options.size_problems(world_size)]
+
+
+def config_problems(options: TrainStepOptions) -> list[str]:
+    """For a config that should be on this machine."""
+    if options.config is None:
+        return []
+    config = Path(options.config).expanduser()
+    if not config.is_file():
+        return [f"train-step.config: {options.config} is not a file. Give the path of the Python file with your model."]
+    if options.config_folder and not config.resolve().is_relative_to(
+        Path(options.config_folder).expanduser().resolve()
+    ):
+        return [f"train-step.config_folder: {options.config_folder} does not hold {options.config}."]
+    return []
+
+
+def local_problems(benchmarks: Iterable[Options]) -> list[str]:
+    """For a run on this machine."""
+    problems = []
+    for options in benchmarks:
+        problems += config_problems(options) if isinstance(options, TrainStepOptions) else []
+        problems += [
+            f"{options.name}.{name}: only a launch on a cluster can mount {place}. Give a path, or gs://."
+            for name, place in places_in(options).items()
+            if Location.parse(place).needs_mount
+        ]
+    return problems

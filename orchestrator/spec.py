@@ -8,10 +8,10 @@ from typing import Any
 from pydantic import Field
 
 from orchestrator.kubernetes.settings import ClusterSettings
-from orchestrator.results.store import STORE_VARIABLE
 from workload.contract.errors import UsageError
 from workload.contract.locations import Location, LocationText
 from workload.contract.preconditions import local_problems, size_problems
+from workload.contract.record_files import STORE_VARIABLE
 from workload.contract.redaction import without_secrets
 from workload.contract.settings import Problem
 from workload.contract.spec import CLUSTER_FLAGS, WorkSpec

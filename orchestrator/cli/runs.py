@@ -8,8 +8,6 @@ import typer
 
 from orchestrator.cli import flags
 from orchestrator.cli.terminal import Notes, finish_with, live_progress, print_record
-from orchestrator.results.listing import describe_runs, recent_runs
-from orchestrator.results.store import Store
 from workload.contract.errors import UsageError
 from workload.contract.framing import is_frame
 from workload.contract.summary import printable
@@ -24,6 +22,9 @@ def runs(
 
     Example: orchestrator runs --limit 50
     """
+    from orchestrator.results.listing import describe_runs, recent_runs
+    from orchestrator.results.store import Store
+
     opened = Store(store)
     found = recent_runs(opened, limit, Notes())
     if as_json:
@@ -43,6 +44,8 @@ def show(run: flags.Run = "latest", store: flags.Store = None, as_json: flags.Js
 
     Example: orchestrator show latest --json
     """
+    from orchestrator.results.store import Store
+
     opened = Store(store)
     if (record := opened.record(run_id := opened.find(run))) is None:
         raise UsageError(f"Run {run_id} has not been collected. `orchestrator attach {run_id}` does that.")
@@ -62,6 +65,7 @@ def logs(
     Example: orchestrator logs latest --node 2
     """
     from orchestrator import managing
+    from orchestrator.results.store import Store
 
     log = managing.logs(run, node, managing.Where(context, namespace), Store(store))
     if raw:

@@ -1,19 +1,34 @@
 """Packs the workload into one file that `python` can run from a ConfigMap."""
 
 import io
+import re
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
-from workload.contract.version import workload_files
+from workload.contract.options import Options
+from workload.contract.version import SHIPPED_VERSION, exact_version, workload_files
 
 ARCHIVE_NAME = "workload.zip"
 
 
-def code_archive() -> bytes:
-    files = workload_files()
+def code_archive(benchmarks: Iterable[Options]) -> bytes:
+    files = _needed_for([options.module for options in benchmarks]) | {SHIPPED_VERSION: exact_version().encode()}
     # Compressed as one piece, the code is a third smaller. `kubectl apply` can keep only 256 KiB of an object.
     inner = _zip(files, zipfile.ZIP_STORED)
     return _zip({"__main__.py": files["workload/bootstrap/unpack.py"], "code.zip": inner}, zipfile.ZIP_DEFLATED)
+
+
+def _needed_for(modules: list[str]) -> dict[str, bytes]:
+    """All but the folders of benchmarks that these neither are nor import."""
+    files = workload_files()
+    folders = {name: match[1] for name in files if (match := re.match(r"workload/benchmarks/(\w+)/", name))}
+    wanted = {module.split(".")[2] for module in modules}
+    while True:
+        sources = (files[name] for name, folder in folders.items() if folder in wanted)
+        imported = set(re.findall(r"workload\.benchmarks\.(\w+)", b"".join(sources).decode()))
+        if imported <= wanted:
+            return {name: content for name, content in files.items() if name not in folders or folders[name] in wanted}
+        wanted |= imported
 
 
 def _zip(files: Mapping[str, bytes], compression: int) -> bytes:

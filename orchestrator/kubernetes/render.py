@@ -3,7 +3,7 @@
 import base64
 import json
 import re
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jinja2
 import yaml
@@ -16,7 +16,13 @@ from workload.contract import handover
 from workload.contract.errors import UsageError
 
 Manifest = dict[str, Any]
-_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+# In pure Python, writing the shipped code alone takes most of a second.
+if TYPE_CHECKING or not yaml.__with_libyaml__:
+    from yaml import SafeDumper as _BaseDumper
+    from yaml import SafeLoader as _Loader
+else:
+    from yaml import CSafeDumper as _BaseDumper
+    from yaml import CSafeLoader as _Loader
 # kubectl reads more words as numbers and booleans than PyYAML does.
 _SAFE_UNQUOTED = re.compile(r"(?![yYnN]$)[A-Za-z/][\w./:@-]*", re.ASCII)
 
@@ -29,7 +35,7 @@ def render(plan: Plan) -> list[Manifest]:
     if plan.kind == "job":
         manifests.append(templates.render("service"))
     if plan.has_config_map:
-        archives = ({ARCHIVE_NAME: code_archive()} if plan.ships_code else {}) | plan.user_code
+        archives = ({ARCHIVE_NAME: code_archive(plan.spec.benchmarks)} if plan.ships_code else {}) | plan.user_code
         files = {name: base64.b64encode(content).decode() for name, content in archives.items()}
         manifests.append(templates.render("code", files=files))
     return manifests
@@ -69,7 +75,7 @@ class _Templates:
     def render(self, name: str, **values: Any) -> Manifest:
         file = f"{name}.yaml.j2"
         try:
-            manifest = yaml.load(self._environment.get_template(file).render(values), _LOADER)
+            manifest = yaml.load(self._environment.get_template(file).render(values), _Loader)
         except jinja2.TemplateSyntaxError as error:
             raise UsageError(f"{error.filename}:{error.lineno}: {error.message}") from None
         except (jinja2.TemplateError, yaml.YAMLError, TypeError, UnicodeError) as error:
@@ -85,7 +91,7 @@ def _as_data(value: Any) -> str:
     return re.sub(r"[^ -~]", lambda match: f"\\U{ord(match[0]):08x}", text)
 
 
-class _Dumper(yaml.SafeDumper):
+class _Dumper(_BaseDumper):
     def ignore_aliases(self, data: Any) -> bool:
         return True
 

@@ -15,9 +15,15 @@ from orchestrator.results.shelf import Shelf, open_shelf
 from workload.contract.errors import UsageError
 from workload.contract.locations import Location
 from workload.contract.record import SCHEMA_VERSION, Record
-from workload.contract.record_files import FINAL_RECORD, RANK_0_RECORD, StoreError, check_writable, open_files
+from workload.contract.record_files import (
+    FINAL_RECORD,
+    RANK_0_RECORD,
+    STORE_VARIABLE,
+    StoreError,
+    check_writable,
+    open_files,
+)
 
-STORE_VARIABLE = "ORCHESTRATOR_STORE"
 _LAUNCH = "launch.json"
 _BASELINES = ".baselines"
 

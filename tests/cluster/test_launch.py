@@ -53,6 +53,7 @@ def test_no_image_needs_building_even_under_restricted_pod_security(user, cluste
 
     assert run.wait().record["environment"]["image"].startswith("pytorch/pytorch:2.13.0")
     assert find(run.record, "load_time")["value"] > 0
+    assert run.record["environment"]["workload"] == run.record["environment"]["orchestrator"]
     installed = next(line for line in user.commands.orchestrator("logs").stdout.splitlines() if "Installing" in line)
     assert "lightning==" in installed
     assert not {"torch", "numpy", "google-cloud-storage"} & {pin.partition("==")[0] for pin in installed.split()}

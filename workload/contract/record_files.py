@@ -9,6 +9,7 @@ from typing import Protocol
 
 from workload.contract.locations import Location
 
+STORE_VARIABLE = "ORCHESTRATOR_STORE"
 FINAL_RECORD = "record.json"
 # Written from inside the cluster, so that a run that nobody follows keeps its results.
 RANK_0_RECORD = "rank0.json"

@@ -1,8 +1,10 @@
 """`launch --dry-run` against TorchX's Kubernetes dry run. Needs `torchx[kubernetes]`; TORCHX names its command."""
 
+import compileall
 import os
 import sys
 import tempfile
+from pathlib import Path
 
 from perf.compare import alternate, print_figures, ratio, seconds_of
 
@@ -12,6 +14,9 @@ TORCHX += ["--scheduler_args", "queue=default", "dist.ddp", "-j", "4x8", "--gpu"
 
 
 def main():
+    # As pip does on installing, and has done for TorchX.
+    for package in ("orchestrator", "workload"):
+        compileall.compile_dir(Path(__file__).parents[1] / package, quiet=1)
     with tempfile.TemporaryDirectory() as home:
         env = os.environ | {"KUBECONFIG": f"{home}/none"}
         contenders = {

@@ -38,7 +38,7 @@ class Noticed(_Event):
 
 class Attached(_Event):
     kind: Literal["attached"] = "attached"
-    name: str = Field(pattern=r"^[A-Za-z0-9][\w.-]{0,99}$")
+    name: str = Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,99}$")
     base64: str
 
 

@@ -79,7 +79,7 @@ class BenchmarkOutcome(RecordPart):
 
 class Record(RecordPart):
     schema_version: int = SCHEMA_VERSION
-    run_id: str = Field(pattern=r"^[A-Za-z0-9][\w.-]{0,99}$")
+    run_id: str = Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,99}$")
     status: Status = "failed"
     started_at: datetime
     finished_at: datetime | None = None

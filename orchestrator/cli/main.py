@@ -5,7 +5,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from orchestrator.cli import flags, launch, runs
+from orchestrator.cli import flags, launch, results, runs
 from workload.contract.benchmarks import BENCHMARKS, benchmark_name
 from workload.contract.errors import ExitCode, UsageError, nearest
 from workload.contract.record import RunError
@@ -48,6 +48,8 @@ for _command in (launch.launch, launch.doctor):
     app.command(context_settings=flags.LENIENT)(_command)
 for _other in (benchmarks, runs.runs, runs.show, runs.logs, runs.attach, runs.cancel, runs.clean):
     app.command()(_other)
+for _on_results in (results.compare, results.report, results.export, results.import_):
+    app.command(_on_results.__name__.rstrip("_"))(_on_results)
 
 
 def main() -> None:

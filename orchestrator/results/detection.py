@@ -17,6 +17,8 @@ NIGHT_CHANCE, _SHIFT_CHANCE = 0.006, 0.0005
 # A suite of a few metrics does not get the whole chance, since real noise is never quite normal.
 LEAST_TESTS = 20
 _FREAK_CHANCE = 5e-5
+# Of NIGHT_CHANCE, what two nights together may add to it.
+_PAIR_SHARE = 0.15
 _LEAST_COST = math.log1p(LEAST_SLOWDOWN)
 # In standard deviations: what is still bad after a bad night, and what is better than a shifted level.
 _STILL_BAD, _RECOVERED = 3.0, 2.5
@@ -110,10 +112,26 @@ class Yardstick:
             if excess > self._limit or (not is_spiky and excess > max(halfway, _STILL_BAD * self._noise)):
                 return "shift", since
         if excess <= self._limit:
-            return "steady", None
+            return (
+                ("shift", len(self.past.costs) - 1) if not is_spiky and self._is_bad_twice(excess) else ("steady", None)
+            )
         if shifted > self._noise and is_drift(self.past.costs[self._baseline.nights[0] :]):
             return "drift", self._baseline.nights[-1] + 1
         return "sudden" if excess > self._first_night_limit else "unconfirmed", None
+
+    def _is_bad_twice(self, excess: float) -> bool:
+        """Whether tonight and last night are too much together, though neither was alone."""
+        past, count = self.past, len(self._baseline.nights)
+        if self._baseline.nights[-1] != len(past.costs) - 1 or count <= LEAST_NIGHTS:
+            return False
+        # Last night is taken out of the baseline and the noise, which it has raised.
+        last = past.costs[-1] - self._baseline.mean
+        squares = self._noise**2 * past.freedom - last**2 * count / (count - 1)
+        noise = math.sqrt(max(LEAST_NOISE**2, squares / (past.freedom - 1)))
+        both = (last + last / (count - 1), excess + last / (count - 1))
+        limit = critical(self._chance * _PAIR_SHARE, past.freedom - 1) * noise * math.sqrt(1 / 2 + 1 / (count - 1))
+        limit *= self._limit / self._usual_limit()
+        return sum(both) / 2 > limit and min(both) > max(limit / 2, _LEAST_COST)
 
     def _bad_since(self) -> int | None:
         """The first of the latest nights that were each beyond the limit."""

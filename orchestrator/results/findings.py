@@ -114,7 +114,7 @@ class Verdict:
             cause = f" ({self.record.failure.reason})" if self.record.failure else ""
             return f"NO VERDICT: {run} {'was cancelled' if status == 'cancelled' else f'failed{cause}'}."
         if self.outcome == "not judged":
-            return f"NOT JUDGED: {run} has {self.why_not_judged if self.findings else 'no figure to judge'}."
+            return f"NOT JUDGED: {run} has {self.why_not_judged if self.record.measurements else 'no figure to judge'}."
         partly = " in what could be judged" if self.outcome == "incomplete" else ""
         return f"No regression{partly}: {run} against {self.against}."
 

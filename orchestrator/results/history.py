@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from pydantic_core import from_json
 
-from orchestrator.results.keys import Key, ask_the_same, keyed, options_of, setup_of, storage_of
+from orchestrator.results.keys import Key, as_mapping, ask_the_same, keyed, options_of, setup_of, storage_of
 from orchestrator.results.store import Store
 from workload.contract.record import SCHEMA_VERSION, Measurement, Record
 from workload.contract.record_files import StoreError
@@ -47,7 +47,9 @@ class History:
         if run_id not in self._read:
             self._read[run_id] = None
             try:
-                if record := self.store.record(run_id):
+                if (record := self.store.record(run_id)) and record.run_id != run_id:
+                    self.skipped.append(f"{self.store.location}/{run_id} holds a copy of run {record.run_id}.")
+                elif record:
                     self._read[run_id] = Night(record, keyed(record))
             except StoreError as error:
                 self.skipped.append(str(error))
@@ -68,6 +70,21 @@ def history_of(record: Record, store: Store) -> History:
     nights = store.shelf.each(history.night, [run_id for run_id in history.run_ids if run_id in chosen])
     history.nights = [night for night in nights if night and night.measurements]
     return history
+
+
+def sweep_of(record: Record, store: Store) -> list[Record]:
+    """The runs of the sweep that this one is part of, if any, newest first."""
+    if (sweep := as_mapping(record.environment.get("sweep")).get("id")) is None:
+        return []
+
+    def member(run_id: str) -> Record | None:
+        # The verdict names the records that cannot be read.
+        with contextlib.suppress(StoreError):
+            if (found := _read_head(store, run_id)) and as_mapping(found[1].get("sweep")).get("id") == sweep:
+                return store.record(run_id)
+        return None
+
+    return list(filter(None, store.shelf.each(member, store.run_ids()[::-1])))
 
 
 def _earlier_like_runs(record: Record, history: History) -> list[_Head]:

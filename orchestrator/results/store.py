@@ -4,6 +4,7 @@ import contextlib
 import functools
 import json
 import os
+import re
 from collections.abc import Iterable
 
 import platformdirs
@@ -25,6 +26,8 @@ from workload.contract.record_files import (
 )
 
 _LAUNCH = "launch.json"
+# Not every name in a folder is a run's: a volume has lost+found.
+_RUN_ID = re.compile(r"[A-Za-z0-9][\w.-]{0,99}")
 _BASELINES = ".baselines"
 
 
@@ -87,14 +90,23 @@ class Store:
 
     def run_ids(self) -> list[str]:
         """Oldest first."""
-        return self._files.list()
+        return list(filter(_RUN_ID.fullmatch, self._files.list()))
 
     def find(self, typed: str) -> str:
-        if run_id := pick_run(typed, self.run_ids()):
+        run_ids = self.run_ids()
+        # People leave reports and notes in a store, and their names sort after every id.
+        while typed.strip() == "latest" and run_ids and not self._is_run(run_ids[-1]):
+            run_ids.pop()
+        if run_id := pick_run(typed, run_ids):
             return run_id
         raise UsageError(
             f"No run {typed!r} is in {self.location}. `orchestrator runs` lists them; --store names another."
         )
+
+    def collected(self, typed: str) -> Record:
+        if (record := self.record(run_id := self.find(typed))) is None:
+            raise UsageError(f"Run {run_id} has not been collected. `orchestrator attach {run_id}` does that.")
+        return record
 
     def begin(self, launch: Launch) -> None:
         self._files.write(f"{launch.opening.run_id}/{_LAUNCH}", launch.model_dump_json().encode())
@@ -144,6 +156,9 @@ class Store:
 
     def log(self, run_id: str, node_rank: int) -> bytes | None:
         return self._files.read(f"{run_id}/node-{node_rank}.log")
+
+    def _is_run(self, name: str) -> bool:
+        return any(self._files.read(f"{name}/{file}") is not None for file in (_LAUNCH, FINAL_RECORD, RANK_0_RECORD))
 
     def _read(self, name: str) -> Record | None:
         content = self._files.read(name)

@@ -31,8 +31,7 @@ def judge(record: Record, store: Store) -> Verdict:
         if finding.is_regression and history.accepted.get(finding.key.as_text()) == record.run_id:
             finding.kind = "accepted"
     most = max((len(finding.earlier) for finding in findings), default=0)
-    is_sampled = len(history.nights) > most - 1 >= 40 and len(history.run_ids) > len(history.nights)
-    against = f"{most} of {len(history.run_ids)} earlier runs" if is_sampled else counted(most, "earlier run")
+    against = (f"{most} of " if most < len(history.run_ids) else "") + counted(len(history.run_ids), "earlier run")
     verdict = Verdict(record, against, findings, _vanished(record, measurements, history))
     if not ready:
         verdict.why_not_judged = f"too little history: {most} of the {LEAST_NIGHTS} earlier like-for-like runs needed"

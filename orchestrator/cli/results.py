@@ -1,0 +1,166 @@
+"""The commands that judge, draw and exchange results."""
+
+import json
+import sys
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from orchestrator.cli import flags
+from orchestrator.cli.terminal import Notes
+from orchestrator.results.store import Store
+from workload.contract.errors import ExitCode, UsageError, nearest
+from workload.contract.record import Record
+from workload.contract.summary import describe_failure
+from workload.contract.units import counted
+
+Runs = Annotated[
+    list[str] | None, typer.Argument(metavar="[RUN]...", help="Ids, unique prefixes or `latest`, which is the default.")
+]
+_SUFFIXES = {".csv": "csv", ".md": "markdown", ".xml": "junit", ".json": "github"}
+_OTHER_NAMES = {"md": "markdown", "xml": "junit", "github-action-benchmark": "github"}
+
+
+class Better(StrEnum):
+    LOWER = "lower"
+    HIGHER = "higher"
+
+
+def compare(
+    run: flags.Run = "latest",
+    other: Annotated[str | None, typer.Argument(metavar="[OTHER]", help="Judge this run against RUN alone.")] = None,
+    accept: Annotated[bool, typer.Option("--accept", help="Make RUN's regressions the new baseline.")] = False,
+    everything: Annotated[bool, typer.Option("--all", help="Do not shorten long lists.")] = False,
+    store: flags.Store = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Judge a run against earlier like-for-like runs, or compare two runs. Exits 3 on a regression.
+
+    Example: orchestrator compare latest
+    """
+    from orchestrator.results import comparison, verdict
+
+    if accept and other:
+        raise UsageError("--accept takes one run, the first of the new baseline.")
+    opened, parts = Store(store), []
+    record = opened.collected(run)
+    if other:
+        found = comparison.compare(record, opened.collected(other), opened)
+        parts = [comparison.side_by_side(found, record)] if found.findings else []
+    else:
+        found = verdict.accept(record, opened) if accept else verdict.judge(record, opened)
+    if as_json:
+        print(json.dumps(found.as_data(), indent=2))
+    else:
+        print(*parts, found.describe(most_lines=None) if everything else found.describe(), sep="\n\n")
+    if found.has_regression or found.outcome == "failed":
+        raise typer.Exit(ExitCode.FINDING if found.has_regression else ExitCode.FAILED)
+
+
+def report(
+    runs: Runs = None,
+    output: Annotated[Path, typer.Option("-o", "--output", help="- is stdout.")] = Path("report.html"),
+    store: flags.Store = None,
+) -> None:
+    """Draw runs, their verdicts and their trends in one HTML file that works offline.
+
+    Example: orchestrator report latest -o report.html
+    """
+    from orchestrator.results.report import report
+
+    opened = Store(store)
+    _write(report(_records(runs, opened), opened), output)
+
+
+def export(
+    runs: Runs = None,
+    form: Annotated[
+        str | None, typer.Option("--format", metavar="csv|markdown|junit|github", help="By default from -o, else csv.")
+    ] = None,
+    output: Annotated[Path, typer.Option("-o", "--output", help="- is stdout.")] = Path("-"),
+    better: Annotated[
+        Better, typer.Option(help="For github, whose files have one direction: times (lower) or rates (higher).")
+    ] = Better.LOWER,
+    store: flags.Store = None,
+) -> None:
+    """Write runs as CSV, Markdown, JUnit XML or github-action-benchmark JSON.
+
+    Example: orchestrator export latest --format junit -o results.xml
+    """
+    from orchestrator.results import exporting
+    from orchestrator.results.verdict import judge
+
+    form = _SUFFIXES.get(output.suffix.lower(), "csv") if form is None else _OTHER_NAMES.get(form.lower(), form.lower())
+    if form not in _SUFFIXES.values():
+        raise UsageError(f"--format {form}: unknown format. {nearest(form, _SUFFIXES.values())}")
+    opened = Store(store)
+    records = _records(runs, opened)
+    if form == "csv":
+        text = exporting.as_csv(records)
+    elif form == "github":
+        if records[1:]:
+            raise UsageError("github-action-benchmark takes one run a file. Name one run.")
+        text = exporting.as_github_benchmark(records[0], better)
+        tool = "customSmallerIsBetter" if better == Better.LOWER else "customBiggerIsBetter"
+        Notes().say(f"These are the figures in which {better} is better. Give the action `tool: {tool}`.")
+    else:
+        text = (exporting.as_junit if form == "junit" else exporting.as_markdown)(
+            [judge(each, opened) for each in records]
+        )
+    _write(text, output)
+
+
+def import_(
+    files: Annotated[list[Path], typer.Argument(metavar="FILE...", help="- is stdin.")],
+    op: Annotated[
+        str | None, typer.Option(metavar="COLLECTIVE", help="For an nccl-tests log that does not show which it ran.")
+    ] = None,
+    store: flags.Store = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Store the results in a saved workload or pod log, a record, or an nccl-tests log. Prints each run's id.
+
+    Example: orchestrator import vendor-all-reduce.log
+    """
+    from orchestrator.results import importing
+    from orchestrator.results.nccl_tests import PROGRAMS
+
+    ops = PROGRAMS | {name: name for name in PROGRAMS.values()}
+    if op is not None and op not in ops:
+        raise UsageError(f"--op {op}: unknown collective. {nearest(op, PROGRAMS.values())}")
+    opened = Store(store)
+    outcomes = [each for file in files for each in importing.read_runs(_read(file), str(file), ops.get(op or ""))]
+    for outcome in outcomes:
+        is_new, record = importing.store_run(outcome, opened), outcome.record
+        what = f"{record.status}, {counted(len(record.measurements), 'measurement')}"
+        Notes().say(f"Imported into {opened.location}: {what}." if is_new else f"{opened.location} has it already.")
+        if record.failure:
+            Notes().say(describe_failure(record.failure))
+        sys.stdout.write(opened.collected(record.run_id).as_json() if as_json else f"{record.run_id}\n")
+    if not all(outcome.is_whole for outcome in outcomes):
+        raise typer.Exit(ExitCode.FAILED)
+
+
+def _records(runs: list[str] | None, store: Store) -> list[Record]:
+    return list({record.run_id: record for record in map(store.collected, runs or ["latest"])}.values())
+
+
+def _read(file: Path) -> bytes:
+    try:
+        return sys.stdin.buffer.read() if str(file) == "-" else file.expanduser().read_bytes()
+    except OSError as error:
+        raise UsageError(f"Cannot read {file}: {error.strerror}.") from None
+
+
+def _write(text: str, output: Path) -> None:
+    if str(output) == "-":
+        sys.stdout.buffer.write(text.encode())
+        return
+    try:
+        output.expanduser().parent.mkdir(parents=True, exist_ok=True)
+        output.expanduser().write_bytes(text.encode())
+    except OSError as error:
+        raise UsageError(f"Cannot write {output}: {error.strerror}.") from None
+    Notes().say(f"Wrote {output}")

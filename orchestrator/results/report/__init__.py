@@ -1,0 +1,61 @@
+"""One HTML file that needs nothing else."""
+
+import importlib.util
+from collections.abc import Sequence
+from pathlib import Path
+
+import jinja2
+
+from orchestrator.results.exporting import flaws_of, hardware_of, troubles_of
+from orchestrator.results.findings import format_value
+from orchestrator.results.history import sweep_of
+from orchestrator.results.keys import describe_params
+from orchestrator.results.report import across_runs, within_run
+from orchestrator.results.store import Store
+from orchestrator.results.verdict import judge
+from workload.contract.errors import UsageError
+from workload.contract.record import Record
+
+_FOLDER = Path(__file__).parent
+
+
+def report(records: Sequence[Record], store: Store) -> str:
+    """The runs are drawn side by side. The newest one's verdict leads, and the trends are its own."""
+    library = _plotly_js()
+    records = sorted(records, key=lambda record: -record.started_at.timestamp())
+    verdicts = [judge(record, store) for record in records]
+    sections = {
+        "Bandwidth": within_run.bandwidth(records),
+        "Storage": within_run.storage(records),
+        "A step's phases": within_run.phases(records),
+        "Node pairs": within_run.node_pairs(records),
+        "Scaling": across_runs.scaling([*records, *sweep_of(records[0], store)]),
+        "Trends": across_runs.trends(verdicts[0]),
+    }
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(_FOLDER), autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True
+    )
+    environment.globals |= {
+        each.__name__: each for each in (describe_params, flaws_of, format_value, hardware_of, troubles_of)
+    }
+    return environment.get_template("page.html.j2").render(
+        verdicts=verdicts,
+        sections={title: charts for title, charts in sections.items() if charts},
+        figures=[chart.figure() for charts in sections.values() for chart in charts],
+        library=library,
+    )
+
+
+def _plotly_js() -> str:
+    """Only the package's copy of plotly.js is used, so the package is not imported."""
+    package = importlib.util.find_spec("plotly")
+    if package is None or package.origin is None:
+        raise UsageError(
+            "The report is drawn with plotly, which is not installed. Run `pip install plotly`, or install "
+            "gpubench with its `report` extra."
+        )
+    return (
+        (Path(package.origin).parent / "package_data" / "plotly.min.js")
+        .read_text("utf-8")
+        .replace("</script", "<\\/script")
+    )

@@ -1,0 +1,173 @@
+"""Charts of what each run measured."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from orchestrator.results.changes import nodes_of
+from orchestrator.results.exporting import flaws_of
+from orchestrator.results.keys import as_mapping, describe_params
+from orchestrator.results.report.chart import BAD, Chart, axis, bars, line, text
+from workload.contract.record import Measurement, Params, Record
+from workload.contract.units import format_size
+
+_MOST_LABELLED_NODES = 12
+
+
+def bandwidth(records: Sequence[Record]) -> list[Chart]:
+    charts = _against_size(records, "busbw", "Bus bandwidth", axis("GB/s", rangemode="tozero", hoverformat=".4r"))
+    seconds = axis("time", type="log", ticksuffix="s", exponentformat="SI", dtick=1, hoverformat=".3s")
+    charts += _against_size(records, "time", "Time", seconds) if len(records) == 1 else []
+    found = [(run, each) for run, each in _find(records, "busbw") if "algorithm" in each.params]
+    if found:
+        rows = {row: each.value for row, (_, each) in zip(_names(found), found, strict=True)}
+        charts.append(bars("allreduce: bus bandwidth", "GB/s", {"busbw": rows}))
+    return charts
+
+
+def _against_size(records: Sequence[Record], metric: str, title: str, y_axis: dict[str, Any]) -> list[Chart]:
+    """One run's collectives share a chart. Several runs share one for each collective."""
+    groups = defaultdict(list)
+    for run, each in _find(records, metric):
+        if "op" in each.params and isinstance(size := each.params.get("bytes"), int) and size > 0:
+            groups[f"{title} of {each.params['op']}" if len(records) > 1 else title].append((run, each))
+    charts = []
+    for heading, found in groups.items():
+        curves = defaultdict(list)
+        for name, (_, each) in zip(_names(found, "bytes"), found, strict=True):
+            curves[name].append((int(each.params["bytes"]), each.value))
+        traces = [
+            line(name, sorted(points), text=[format_size(size) for size, _ in sorted(points)], hoverinfo="text+y+name")
+            for name, points in curves.items()
+        ]
+        sizes = [size for points in curves.values() for size, _ in points]
+        step = 5 if max(sizes) > 2**10 * min(sizes) else 1
+        ticks = [2**power for power in range(0, 50, step)]
+        x_axis = axis("size", type="log", tickvals=ticks, ticktext=list(map(format_size, ticks)))
+        charts.append(Chart(f"{heading} against size", traces, {"xaxis": x_axis, "yaxis": y_axis, "showlegend": True}))
+    return charts
+
+
+def storage(records: Sequence[Record]) -> list[Chart]:
+    charts = []
+    for benchmark in dict.fromkeys(each.benchmark for record in records for each in record.measurements):
+        for quantity, unit in (("throughput", "GB/s"), ("time", "seconds")):
+            metrics = {f"{verb}_{quantity}": verb for verb in ("save", "load", "blocked")}
+            found = [(run, each) for run, each in _find(records, *metrics) if each.benchmark == benchmark]
+            series: dict[str, dict[str, float]] = defaultdict(dict)
+            remarks = {str(as_mapping(each.details.get("storage")).get("description", "")) for _, each in found}
+            flawed = defaultdict(list)
+            for row, (_, each) in zip(_names(found), found, strict=True):
+                series[metrics[each.metric]][row] = each.value
+                if flaw := flaws_of(each).strip(" ()"):
+                    flawed[flaw].append(row)
+            caption = [f"On {remark}." for remark in sorted(remarks) if remark]
+            caption += [f"{flaw.capitalize()}: {', '.join(rows)}." for flaw, rows in flawed.items()]
+            charts += [bars(f"{benchmark}: {quantity}", unit, series, " ".join(caption))] if series else []
+    return charts
+
+
+def phases(records: Sequence[Record]) -> list[Chart]:
+    groups = defaultdict(list)
+    for run, each in _find(records, "time"):
+        # A part such as forward/encoder lies within its phase.
+        if (phase := str(each.params.get("phase", "total"))) != "total" and "/" not in phase:
+            groups[each.benchmark].append((run, each))
+    charts = []
+    for benchmark, found in groups.items():
+        series: dict[str, dict[str, float]] = defaultdict(dict)
+        for row, (_, each) in zip(_names(found, "phase"), found, strict=True):
+            series[str(each.params["phase"])][row] = each.value * 1e3
+        caption = "Each phase is a median, so their sum can differ a little from the median step."
+        charts.append(bars(benchmark, "milliseconds", series, caption, stacked=True))
+    return charts
+
+
+def node_pairs(records: Sequence[Record]) -> list[Chart]:
+    return [
+        _heat_map(record, pairs, f", run {record.run_id}" if len(records) > 1 else "")
+        for record in records
+        for each in record.measurements
+        if (pairs := _directed(each))
+    ]
+
+
+def _directed(measurement: Measurement) -> dict[tuple[int, int], float | None]:
+    columns = as_mapping(measurement.details.get("node_pairs"))
+    rates = {}
+    for first, second, forward, backward in zip(
+        *(columns.get(name, ()) for name in ("first", "second", "forward", "backward")), strict=False
+    ):
+        rates[first, second], rates[second, first] = forward, backward
+    return rates
+
+
+def _heat_map(record: Record, rates: dict[tuple[int, int], float | None], which: str) -> Chart:
+    ranks, names = sorted({first for first, _ in rates}), dict(enumerate(nodes_of(record)))
+    suspects = {suspect.node_rank for suspect in record.suspects}
+    # Nodes' names tend to differ only at their ends.
+    labels = {rank: text(f"{rank}: {_ending(names.get(rank, ''))}") + " ⚠" * (rank in suspects) for rank in ranks}
+    heat = {
+        "type": "heatmap",
+        "x": list(labels.values()),
+        "y": list(labels.values()),
+        "z": [[rates.get((row, column)) for column in ranks] for row in ranks],
+        "zmin": 0,
+        "zmax": max(filter(None, rates.values()), default=1),
+        "colorscale": "Viridis",
+        "colorbar": {"thickness": 10, "outlinewidth": 0, "title": {"text": "GB/s"}},
+        "hoverongaps": False,
+        "hovertemplate": "%{y} to %{x}: %{z} GB/s<extra></extra>",
+    }
+    if len(ranks) <= _MOST_LABELLED_NODES:
+        cells = [[f"{rates[row, to]:.3g}" if rates.get((row, to)) else "" for to in ranks] for row in ranks]
+        heat |= {"text": cells, "texttemplate": "%{text}", "xgap": 2, "ygap": 2}
+    traces = [heat]
+    if dead := [(labels[second], labels[first]) for (first, second), rate in rates.items() if rate is None]:
+        x, y = zip(*dead, strict=True)
+        marker = {"symbol": "x", "size": 12, "color": BAD}
+        traces.append(
+            {"type": "scatter", "mode": "markers", "name": "no data passed", "x": x, "y": y, "marker": marker}
+        )
+    plain = {"type": "category", "showgrid": False}
+    layout = {
+        "xaxis": axis("to", **plain),
+        "yaxis": axis("from", **plain, autorange="reversed"),
+        "showlegend": bool(dead),
+    }
+    caption = "Each cell is the slowest pair of devices." + (" ⚠ marks a suspect." if suspects else "")
+    return Chart(
+        f"Bandwidth between nodes{which}", traces, layout, caption, min(640, 260 + 20 * len(ranks)), bool(suspects)
+    )
+
+
+def _ending(name: str) -> str:
+    return name if len(name) <= 14 else f"…{name[-13:]}"
+
+
+def _find(records: Sequence[Record], *metrics: str) -> Iterator[tuple[str, Measurement]]:
+    """Each with the name of its run, if there are several."""
+    for record in records:
+        run = str(as_mapping(record.environment.get("imported")).get("file", record.run_id)) if records[1:] else ""
+        yield from ((run, each) for each in record.measurements if each.metric in metrics)
+
+
+def _names(found: Sequence[tuple[str, Measurement]], *left_out: str) -> list[str]:
+    """For each, its first param and whatever else tells it from the others."""
+    own: list[Params] = [
+        {name: value for name, value in each.params.items() if name not in left_out} for _, each in found
+    ]
+    values, known = defaultdict(set), {name for params in own for name in params}
+    for params in own:
+        for name in known:
+            values[next(iter(params.values()), None), name].add(params.get(name))
+    names = []
+    for (run, _), params in zip(found, own, strict=True):
+        first = next(iter(params.values()), None)
+        telling = {
+            name: value
+            for index, (name, value) in enumerate(params.items())
+            if not index or len(values[first, name]) > 1
+        }
+        names.append(" · ".join(filter(None, [describe_params(telling), run])))
+    return names

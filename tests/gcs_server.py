@@ -149,6 +149,7 @@ class _Handler(BaseHTTPRequestHandler):
             f"DELETE /storage/v1{bucket}{key}": self._delete,
             f"POST /storage/v1{bucket}{key}/compose": self._compose,
             f"POST /storage/v1{bucket}{key}/moveTo{key}": self._move,
+            f"POST /storage/v1{bucket}{key}/copyTo/b/[^/]+{key}": lambda key, to: self._store(to, self._content(key)),
             f"(?:POST|PUT) /upload/storage/v1{bucket}/o": self._upload,
             "GET /([^/]+)": self._list_uploads,
             "(?:POST|PUT|DELETE) /([^/]+)/(.+)": self._multipart,

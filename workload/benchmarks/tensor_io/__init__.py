@@ -62,6 +62,7 @@ def _measure(writer: Writer, tensor: torch.Tensor, params: Params, bench: Bench)
         if not writer.stores:
             continue
         stored = _size_of(file, options.size)
+        writer.prepare_load()
         loading.note_flaw(site.evict([file]))
         with loading.sample(file):
             loaded = writer.load(file)

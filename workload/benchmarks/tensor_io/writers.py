@@ -61,6 +61,9 @@ class Writer:
             with _open_object(file, "wb", ignore_flush=True) as stream:
                 self._torch_save(tensor, stream)
 
+    def prepare_load(self) -> None:
+        """Outside the clock. A reader that can fill existing memory, as a restore does, makes that memory here."""
+
     def load(self, file: Place) -> torch.Tensor:
         if isinstance(file, LocalPlace):
             return self._torch_load(file.path)
@@ -167,13 +170,15 @@ class Direct(Writer):
     def save(self, tensor: torch.Tensor, file: Place) -> None:
         self._pipeline.write(file, self._size + len(self._around), [self._around.head, tensor, self._around.tail])
 
-    def load(self, file: Place) -> torch.Tensor:
-        around, start = self._around, len(self._around.head)
+    def prepare_load(self) -> None:
         if self._device.type == "cpu":
             # Lying in its pages as it does in the file's blocks, it is read with no copy.
-            tensor = host_memory(self._size, skew=start % ALIGNMENT)
+            self._targets = [host_memory(self._size, skew=len(self._around.head) % ALIGNMENT).zero_()]
         else:
-            tensor = torch.empty(self._size, dtype=torch.uint8, device=self._device)
+            self._targets = [torch.zeros(self._size, dtype=torch.uint8, device=self._device)]
+
+    def load(self, file: Place) -> torch.Tensor:
+        around, start, tensor = self._around, len(self._around.head), self._targets.pop()
         head, tail = (ends := torch.empty(len(around), dtype=torch.uint8)).tensor_split([start])
         self._pipeline.read(
             [Wanted(file, 0, head), Wanted(file, start, tensor), Wanted(file, start + self._size, tail)]

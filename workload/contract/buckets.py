@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import re
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -126,7 +127,7 @@ def explain(error: BaseException, verb: str, bucket: str, key: str = "") -> Stor
     kind, text = type(error).__name__, " ".join(str(error).split())[:300].rstrip(".")
     code = getattr(error, "code", None) or getattr(getattr(error, "response", None), "status_code", None)
     cannot = f"Cannot {verb} gs://{bucket}/{key}".rstrip("/")
-    if kind in ("DefaultCredentialsError", "RefreshError") or code == 401:
+    if kind in ("DefaultCredentialsError", "RefreshError", "InvalidOperation") or code == 401:
         cause = "there are no Google credentials" if kind.startswith("Default") else "the credentials are not accepted"
         advice = "Run `gcloud auth application-default login`, or in a pod set up Workload Identity."
         return StorageError("StorageNoCredentials", f"{cannot}: {cause}.", advice)
@@ -138,7 +139,7 @@ def explain(error: BaseException, verb: str, bucket: str, key: str = "") -> Stor
     if code == 404:
         advice = "Check the name, or make the bucket with `gcloud storage buckets create`."
         return StorageError("StorageBucketMissing", f"{cannot}: the bucket {bucket} does not exist.", advice)
-    if kind == "DataCorruption" or (code == 400 and ("Digest" in text or "CrcMismatch" in text)):
+    if kind == "DataCorruption" or (code == 400 and re.search("Digest|CrcMismatch|CRC32C", str(error))):
         advice = "Suspect this node's memory or network, and run again."
         return StorageError("UploadCorrupted", f"{cannot}: what arrived has another checksum than was sent.", advice)
     if code == 429:

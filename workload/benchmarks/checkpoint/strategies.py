@@ -7,6 +7,7 @@ import os
 import pickle
 import warnings
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
@@ -201,12 +202,24 @@ class Async(Direct):
     def __init__(self, bench: Bench, site: Site, saved: Saved | None) -> None:
         super().__init__(bench, site, saved)
         # The thread's collectives must not come between those of training.
-        self._group = dist.new_group(backend="gloo") if saved is None and self.layout == "shared" else None
+        timeout = timedelta(seconds=bench.harness.spec.stall_timeout + 120)
+        has_collectives = saved is None and self.layout == "shared"
+        self._group = dist.new_group(backend="gloo", timeout=timeout) if has_collectives else None
         self._stager = BlockingAsyncStager(cache_staged_state_dict=bench.harness.device.type == "cuda")
+        self._base: type[Strategy] = Direct
+        if not site.in_bucket and (why := Direct.why_not(site, bench.harness, saved)):
+            bench.harness.notice(f"async used torch's own buffered writer and reader, because {why}.")
+            self._base, self.details = Strategy, {"layout": self.layout, "io": "buffered"}
 
     @classmethod
     def why_not(cls, site: Site, harness: Harness, saved: Saved | None) -> str | None:
-        return None if site.in_bucket else super().why_not(site, harness, saved)
+        return None
+
+    def _writer(self, folder: Place) -> dcp.StorageWriter:
+        return self._base._writer(self, folder)
+
+    def _reader(self, folder: Place) -> dcp.StorageReader:
+        return self._base._reader(self, folder)
 
     def close(self) -> None:
         super().close()

@@ -58,8 +58,7 @@ def shrunk_to_fit(options: CheckpointOptions, shape: Shape, host_memory: int, gp
 
 class TrainedModel:
     def __init__(self, options: CheckpointOptions, harness: Harness, writers: int) -> None:
-        if options.sharding == "fsdp" and harness.device.type != "cuda":
-            raise RunError("NoGpu", "Lightning's FSDPStrategy runs only on GPUs.", "On CPUs, set sharding to fsdp2.")
+        _check_device(options, harness.device)
         self._options, self._harness = options, harness
         self.params: Params = {"parameters": options.parameters, "optimizer": options.optimizer}
         self.state_is_live = options.sharding == "fsdp2"
@@ -113,6 +112,11 @@ class TrainedModel:
         assert self._trainer.strategy.model is not None
         self._model = self._trainer.strategy.model
         self._trainer.optimizers[0].zero_grad()
+
+
+def _check_device(options: CheckpointOptions, device: torch.device) -> None:
+    if options.sharding == "fsdp" and device.type != "cuda":
+        raise RunError("NoGpu", "Lightning's FSDPStrategy runs only on GPUs.", "On CPUs, set sharding to fsdp2.")
 
 
 def _tokens(text_file: str | None, rank: int) -> torch.Tensor:

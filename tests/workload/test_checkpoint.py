@@ -1,0 +1,172 @@
+"""checkpoint on filesystems, as its user runs it."""
+
+import shutil
+import zlib
+
+import pytest
+
+from tests.commands import find
+from tests.storage_runs import SMALL_MODEL, SMALL_SHARDS, absence, failures, spec_file
+
+ON_FOLDERS = ["node-local", "lightning", "fsspec", "direct", "async"]
+# A stand-in for GPUs: torch's first FSDP runs on CPUs when it is told to, and only Lightning refuses.
+FIRST_FSDP_ON_CPUS = """
+if getattr(options, "sharding", "") == "fsdp" and options.num_load_calls == 1:
+    from lightning.pytorch.trainer.connectors.accelerator_connector import _AcceleratorConnector
+    from torch.distributed.fsdp import FullyShardedDataParallel as Fsdp
+    from workload.benchmarks.checkpoint import trained
+    trained._check_device = _AcceleratorConnector._check_strategy_and_fallback = lambda *_: None
+    wrap = Fsdp.__init__
+    Fsdp.__init__ = lambda *args, **named: wrap(*args, **named | {"device_id": harness.device})
+"""
+
+
+NO_DIRECT_IO = """
+if options.scale == 0.0002:
+    from workload.benchmarks import storage_site
+    from workload.benchmarks.checkpoint import strategies
+    storage_site.why_no_direct_io = strategies.why_no_direct_reads = lambda _: "the filesystem refuses O_DIRECT"
+"""
+
+
+def contents(folder):
+    return {path: path.stat().st_mtime_ns for path in folder.rglob("*")}
+
+
+@pytest.fixture(scope="module")
+def storage(module_commands):
+    return module_commands.folder / "storage"
+
+
+@pytest.fixture(scope="module")
+def saving(module_commands, storage):
+    (text := module_commands.folder / "text").write_text("some words to train on")
+    (other_way := module_commands.folder / "other-way").symlink_to(storage)
+    cases = {
+        "kept": SMALL_MODEL | {"strategies": ["node-local", "lightning", "direct", "async"], "keep_files": True},
+        "kept shards": SMALL_SHARDS | {"strategies": ["direct"], "keep_files": True, "save_only": True},
+        "sgd": SMALL_MODEL
+        | {"strategies": ["fsspec"], "optimizer": "sgd", "text_file": str(text), "restore_path": str(other_way)},
+        "first fsdp": SMALL_MODEL | {"sharding": "fsdp", "strategies": ["direct", "async"], "width": 32},
+        "fsdp without gpus": SMALL_MODEL | {"sharding": "fsdp", "num_load_calls": 2},
+        "no direct io": SMALL_SHARDS | {"scale": 0.0002, "strategies": ["direct", "async"]},
+        "no text": SMALL_MODEL | {"text_file": "missing.txt"},
+        "not the same storage": SMALL_SHARDS | {"restore_path": str(module_commands.scratch)},
+    }
+    module_commands.plant(FIRST_FSDP_ON_CPUS + NO_DIRECT_IO)
+    spec = spec_file(module_commands, cases, procs=2, storage=str(storage))
+    record = module_commands.workload("-f", spec, "--json", exit_code=1).record
+    return record, failures(record, cases)
+
+
+@pytest.fixture(scope="module")
+def loading(module_commands, storage, saving):
+    """Three ranks load what two saved, and damaged copies of it."""
+    model, shards = sorted(storage.iterdir())
+
+    def damaged(name, file, change):
+        shutil.copytree(shards / "direct-1", copy := module_commands.folder / name)
+        if (changed := change((copy / file).read_bytes())) is None:
+            (copy / file).unlink()
+        else:
+            (copy / file).write_bytes(changed)
+        return SMALL_SHARDS | {"restore_path": str(copy), "strategies": ["direct"]}
+
+    cases = {
+        "model": {"name": "checkpoint", "restore_path": str(model), "strategies": ["lightning", "direct"]},
+        "newest": SMALL_SHARDS | {"strategies": ["lightning", "direct"]},
+        "per rank": SMALL_MODEL | {"restore_path": str(model), "strategies": ["node-local"]},
+        "other model": SMALL_MODEL | {"restore_path": str(model), "width": 48},
+        "nothing": SMALL_SHARDS | {"restore_path": str(module_commands.scratch)},
+        "cut": damaged("cut", "__1_0.distcp", lambda content: content[:-1]),
+        "gone": damaged("gone", "__1_0.distcp", lambda _: None),
+        "flipped": damaged("flipped", "__1_0.distcp", lambda old: old[:20_000] + bytes(8) + old[20_008:]),
+        "metadata": damaged("metadata", ".metadata", lambda content: bytes(len(content))),
+    }
+    cases = {name: case | {"load_only": True, "num_load_calls": 1} for name, case in cases.items()}
+    before, spec = contents(storage), spec_file(module_commands, cases, procs=3, storage=str(storage))
+    record = module_commands.workload("-f", spec, "--json", exit_code=1).record
+    assert contents(storage) == before
+    return record, failures(record, cases)
+
+
+def test_strategies_stand_side_by_side_and_count_the_bytes_on_disk(saving, storage):
+    (record, _), kept = saving, min(storage.iterdir())
+    assert f"checkpoint kept its files in {kept}" in record["notices"]
+    parameters = record["measurements"][0]["params"]["parameters"]
+    for strategy in ("node-local", "lightning", "direct", "async"):
+        params = {"strategy": strategy, "parameters": parameters, "optimizer": "adamw"}
+        files = [path for path in (kept / f"{strategy}-1").rglob("*") if path.is_file() and path.suffix != ".json"]
+        stored = find(record, "stored_bytes", **params)["value"]
+        assert stored == sum(path.stat().st_size for path in files) == pytest.approx(12 * parameters, rel=0.06)
+        assert find(record, "load_time", **params)["details"]["stored_bytes"] == stored
+    shard = (kept / "lightning-1" / "__0_0.distcp").read_bytes()
+    assert len(zlib.compress(shard, 1)) > 0.95 * len(shard)
+    sgd = find(record, "load_time", optimizer="sgd")["details"]
+    assert sgd["stored_bytes"] == pytest.approx(4 * parameters, rel=0.06) and "other-way" in str(sgd["storage"])
+
+
+def test_an_asynchronous_save_blocks_for_only_a_part_of_its_time(saving):
+    blocked, durable = (
+        find(saving[0], name, strategy="async", sharding="fsdp") for name in ("blocked_time", "save_time")
+    )
+    assert 0 < blocked["value"] < durable["value"]
+
+
+def test_nothing_turns_to_buffered_writes_unsaid(saving):
+    assert "O_DIRECT" in absence(saving[0], "save_time", strategy="direct")
+    assert find(saving[0], "load_time", strategy="async", scale=0.0002)["details"]["io"] == "buffered"
+
+
+def test_what_cannot_be_saved_says_why_and_leaves_nothing(saving, storage):
+    assert {name: failure["reason"] for name, failure in saving[1].items()} == {
+        "fsdp without gpus": "NoGpu",
+        "no text": "InvalidInput",
+        "not the same storage": "StorageNotShared",
+    }
+    assert absence(saving[0], "load_time", scale=0.0001) == "save_only is set" and len(list(storage.iterdir())) == 2
+
+
+def test_another_number_of_ranks_loads_a_kept_checkpoint(loading):
+    for strategy in ("lightning", "direct"):
+        for subject in ({"optimizer": "adamw"}, {"model": "llama3-8b"}):
+            assert find(loading[0], "load_throughput", strategy=strategy, saved_by_ranks=2, **subject)["value"] > 0
+    assert any("took the model" in notice and "width 16" in notice for notice in loading[0]["notices"])
+
+
+def test_each_fault_of_a_kept_checkpoint_is_named(loading):
+    found = loading[1]
+    assert {name: failure["reason"] for name, failure in found.items()} == {
+        "per rank": "CheckpointMismatch",
+        "other model": "CheckpointMismatch",
+        "nothing": "CheckpointNotFound",
+        "cut": "ShardTruncated",
+        "gone": "ShardMissing",
+        "flipped": "WrongResult",
+        "metadata": "ShardCorrupt",
+    }
+    assert "__1_0.distcp" in found["cut"]["message"] and "shard-1." in found["flipped"]["message"]
+
+
+def test_nodes_that_share_no_storage(commands):
+    cases = {
+        "all": SMALL_SHARDS | {"strategies": ON_FOLDERS},
+        "required": SMALL_SHARDS | {"distributed_filesystem": True},
+    }
+    leader, _ = (node.wait(1) for node in commands.nodes(2, "-f", spec_file(commands, cases, procs=1), "--json"))
+    record = leader.record
+    assert "do not share" in absence(record, "load_time", strategy="lightning")
+    for strategy in set(ON_FOLDERS) - {"lightning"}:
+        total, each = (find(record, f"load_throughput{end}", strategy=strategy) for end in ("", "_per_node"))
+        assert each["value"] == pytest.approx(total["value"] / 2) and len(total["details"]["throughput_by_node"]) == 2
+    ((name, failure),) = failures(record, cases).items()
+    assert (name, failure["reason"]) == ("required", "StorageNotShared")
+    assert not list(commands.scratch.glob("*/*"))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("sharding", ["fsdp2", "fsdp"])
+def test_every_strategy_on_a_gpu(commands, sharding):
+    flags = ["--gpus", 1, "--num-layers", 2, "--sharding", sharding, "--strategies", ",".join(ON_FOLDERS)]
+    record = commands.workload("checkpoint", *flags, "--json", env={"CUDA_VISIBLE_DEVICES": None}).record
+    assert all(find(record, "load_time", strategy=strategy)["value"] > 0 for strategy in ON_FOLDERS)

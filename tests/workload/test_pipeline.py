@@ -1,0 +1,201 @@
+"""Direct I/O and GCS transfers, in this process."""
+
+import contextlib
+import errno
+import io
+import os
+import pickle
+import threading
+
+import psutil
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.gcs_server import Fault, GcsServer
+from workload.benchmarks.checkpoint.trained import shrunk_to_fit
+from workload.contract import buckets
+from workload.contract.benchmarks.checkpoint import CheckpointOptions
+from workload.contract.options import MIB, Shape
+from workload.contract.places import LocalPlace, StorageError, open_place
+from workload.runtime.data import as_bytes, fill_with_random_bits
+from workload.runtime.stopwatch import Stopwatch
+from workload.storage import gcs
+from workload.storage.direct import DirectIo
+from workload.storage.faults import named_faults
+from workload.storage.files import Filesystem, cached_share
+from workload.storage.gds import why_compatibility_mode
+from workload.storage.pipeline import Pipeline, Wanted
+from workload.storage.sharded import METADATA, ShardReader, ShardWriter
+from workload.storage.torch_format import envelope
+
+pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+DATA = fill_with_random_bits(torch.empty(17 * MIB + 3, dtype=torch.uint8), 0)
+
+
+def piped(transport, overlap=True):
+    return contextlib.closing(Pipeline(transport, torch.device("cpu"), Stopwatch(), overlap))
+
+
+def to_bucket(upload="multipart", connections=4):
+    return piped(gcs.BucketIo(connections, 5 * MIB, upload))
+
+
+def read_back(pipeline, file, size):
+    pipeline.read([Wanted(file, 0, found := torch.zeros(size, dtype=torch.uint8))])
+    return found
+
+
+@pytest.fixture
+def server(monkeypatch):
+    with GcsServer() as server:
+        server.objects = server.add_bucket("bucket")
+        monkeypatch.setenv("STORAGE_EMULATOR_HOST", server.url)
+        monkeypatch.setattr(buckets, "_FIRST_WAIT_SECONDS", 0.001)
+        server.file = open_place("gs://bucket/a file+%")
+        yield server
+
+
+@settings(max_examples=30)
+@given(st.lists(st.sampled_from([0, 1, 4095, 4096, 4097, 8192, 65536, 70001]), max_size=6), st.booleans(), st.data())
+def test_direct_io_keeps_any_pieces_and_reads_any_ranges(tmp_path_factory, sizes, overlap, data):
+    file, whole = LocalPlace(tmp_path_factory.getbasetemp() / "direct"), DATA[: sum(sizes)]
+    pieces = [piece.numpy().tobytes() if len(piece) % 2 else piece for piece in whole.split(sizes)] if sizes else []
+    ranges = data.draw(st.lists(st.tuples(st.integers(0, len(whole)), st.integers(0, len(whole))).map(sorted)))
+    wanted = [Wanted(file, start, torch.zeros(end - start, dtype=torch.uint8)) for start, end in ranges]
+    with piped(DirectIo(65536), overlap) as pipeline:
+        pipeline.write(file, len(whole), pieces)
+        pipeline.read(wanted)
+    assert file.read() == whole.numpy().tobytes()
+    assert all(torch.equal(each.target, whole[start:end]) for each, (start, end) in zip(wanted, ranges, strict=True))
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+@pytest.mark.parametrize("shape", [(), (0, 3), (5, 7)])
+def test_a_tensor_in_its_envelope_opens_with_torch_load(zipped, shape):
+    tensor, around = torch.rand(shape).bfloat16(), envelope(torch.bfloat16, shape, zipped)
+    content = around.head + (as_bytes(tensor).numpy().tobytes() if tensor.numel() else b"") + around.tail
+    assert torch.equal(torch.load(io.BytesIO(content)), tensor)
+
+
+@pytest.mark.parametrize("ours_writes", [True, False])
+def test_torchs_own_reader_and_writer_understand_ours(tmp_path, ours_writes):
+    saved = {"rows": torch.rand(9, 4), "turned": torch.rand(3, 5).T, "step": torch.tensor(3.0), "lr": 0.1}
+    loaded = {"rows": torch.zeros(9, 4), "turned": torch.zeros(3, 5).T, "step": torch.tensor(0.0), "lr": 0}
+    with piped(DirectIo(MIB)) as pipeline:
+        ours = LocalPlace(tmp_path), pipeline, Stopwatch()
+        dcp.save(saved, storage_writer=ShardWriter(*ours) if ours_writes else dcp.FileSystemWriter(tmp_path))
+        metadata = pickle.loads((tmp_path / METADATA).read_bytes())
+        dcp.load(loaded, storage_reader=dcp.FileSystemReader(tmp_path) if ours_writes else ShardReader(*ours, metadata))
+    torch.testing.assert_close(loaded, saved, rtol=0, atol=0)
+
+
+def test_direct_io_leaves_nothing_in_the_page_cache(tmp_path):
+    with piped(DirectIo(MIB)) as pipeline:
+        pipeline.write(file := LocalPlace(tmp_path / "file"), len(DATA), [DATA])
+        assert torch.equal(read_back(pipeline, file, len(DATA)), DATA)
+    with file.path.open("rb") as opened:
+        assert cached_share(opened.fileno()) < 0.01 or Filesystem.of(tmp_path).why_not_durable
+
+
+def test_a_full_disk_is_named_and_leaves_no_file(tmp_path, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(os, "pwrite", refuse)
+    folder = LocalPlace(tmp_path)
+    with piped(DirectIo(MIB)) as pipeline, pytest.raises(StorageError) as caught, named_faults("write", folder):
+        dcp.save({"data": DATA}, storage_writer=ShardWriter(folder, pipeline, Stopwatch()))
+    assert (caught.value.failure.reason, folder.names()) == ("StorageFull", [])
+
+
+@pytest.mark.parametrize("in_bucket", [False, True])
+def test_descriptors_threads_and_memory_stay_flat_over_50_saves(tmp_path, server, in_bucket):
+    process, usage, data = psutil.Process(), [], DATA[: 6 * MIB if in_bucket else 2 * MIB]
+    folder = server.file if in_bucket else LocalPlace(tmp_path)
+    with to_bucket() if in_bucket else piped(DirectIo(MIB)) as pipeline:
+        for _ in range(60):
+            dcp.save({"data": data}, storage_writer=ShardWriter(folder, pipeline, Stopwatch()))
+            usage.append((process.num_fds(), threading.active_count(), process.memory_info().rss))
+    descriptors, threads, memory = (after - before for before, after in zip(usage[9], usage[-1], strict=True))
+    assert descriptors <= 8 and threads <= 8 and memory < 10 * data.nbytes
+
+
+@pytest.mark.parametrize("in_bucket", [False, True])
+def test_a_truncated_file_is_named(tmp_path, server, in_bucket):
+    (file := server.file if in_bucket else LocalPlace(tmp_path / "file")).write(b"x" * 5000)
+    with to_bucket() if in_bucket else piped(DirectIo(MIB)) as pipeline, pytest.raises(StorageError) as caught:
+        read_back(pipeline, file, 6 * MIB)
+    assert caught.value.failure.reason == "ShardTruncated" and "5,000 bytes" in str(caught.value)
+
+
+@given(st.integers(1, gcs.LARGEST_OBJECT), st.integers(1, 256), st.integers(5, 5120))
+def test_parts_stay_within_the_limits_for_any_size(size, connections, part_mb):
+    part = gcs.BucketIo(connections, part_mb * MIB, "multipart").part_size(size)
+    assert 5 * MIB <= part <= 5120 * MIB and -(-size // part) <= 10_000
+
+
+def test_faults_that_pass_are_retried_and_counted(server):
+    server.faults += [
+        Fault("POST .*uploads", 503, 1),
+        Fault("partNumber=2", 429, 2),
+        Fault("POST .*uploadId", "lose-answer", 1),
+        Fault("alt=media", "cut", 1),
+        Fault("alt=media", 500, 1),
+    ]
+    with to_bucket() as pipeline:
+        pipeline.write(server.file, len(DATA), [DATA])
+        assert torch.equal(read_back(pipeline, server.file, len(DATA)), DATA)
+    assert (server.file.bucket.retries, server.uploads) == (6, {})
+
+
+@pytest.mark.parametrize(("fault", "reason"), [(403, "StorageForbidden"), ("flip", "UploadCorrupted")])
+@pytest.mark.parametrize("upload", ["multipart", "compose"])
+def test_a_failed_upload_leaves_nothing(server, upload, fault, reason):
+    server.faults.append(Fault("partNumber=3" if upload == "multipart" else "POST /upload", fault, 1))
+    with to_bucket(upload) as pipeline, pytest.raises(StorageError) as caught:
+        pipeline.write(server.file, len(DATA), [DATA])
+    assert (caught.value.failure.reason, server.uploads, server.objects) == (reason, {}, {})
+
+
+def test_more_parts_than_one_compose_takes_are_nested(server, monkeypatch):
+    monkeypatch.setattr(gcs, "SMALLEST_PART", 100)
+    with piped(gcs.BucketIo(4, 100, "compose")) as pipeline:
+        pipeline.write(server.file, 7000, [DATA[:7000]])
+    assert server.objects == {server.file.key: DATA[:7000].numpy().tobytes()}
+
+
+def test_serializing_overlaps_uploading_and_waits_for_a_free_part(server):
+    parts_sent = []
+
+    def pieces():
+        for piece in DATA.split(5 * MIB):
+            parts_sent.append(sum("partNumber" in request for request in server.requests))
+            yield piece
+
+    with to_bucket(connections=2) as pipeline:
+        pipeline.write(server.file, len(DATA), pieces())
+    assert parts_sent[0] == 0 and parts_sent[2] >= 1 and parts_sent[3] >= 2
+
+
+def test_compatibility_mode_is_recognized(tmp_path):
+    def why(filesystem="xfs"):
+        return why_compatibility_mode(Filesystem(filesystem), {}, tmp_path)
+
+    assert "driver is not loaded" in why()
+    for name in ("proc/driver/nvidia-fs/version", "dev/nvidia-fs0"):
+        (LocalPlace(tmp_path) / name).write(b"")
+    assert why() is None and "overlay" in why("overlay")
+    (LocalPlace(tmp_path) / "etc/cufile.json").write(b'{// note\n"properties": {"force_compat_mode": true}}')
+    assert "force_compat_mode" in why()
+
+
+def test_only_the_default_model_shrinks_to_fit_a_small_machine():
+    default, one_gpu = CheckpointOptions().resolved("cuda", None), Shape(1, 1, "cuda")
+    small = shrunk_to_fit(default, one_gpu, 16e9, 24e9)
+    assert 1 < small.num_layers < default.num_layers and small.needs(one_gpu).memory < 10e9
+    assert shrunk_to_fit(default, Shape(4, 8, "cuda"), 200e9, 80e9) == default
+    chosen = CheckpointOptions(model="13b").resolved("cuda", None)
+    assert shrunk_to_fit(chosen, one_gpu, 16e9, 24e9) == chosen

@@ -111,6 +111,12 @@ def test_a_full_disk_is_named_and_leaves_no_file(tmp_path, monkeypatch):
     assert (caught.value.failure.reason, folder.names()) == ("StorageFull", [])
 
 
+@pytest.mark.parametrize("text", ["Connection closed by peer", "NCCL error", "CUDA out of memory"])
+def test_another_parts_fault_is_not_laid_on_the_storage(tmp_path, text):
+    with pytest.raises(RuntimeError, match=text), named_faults("read", LocalPlace(tmp_path)):
+        raise RuntimeError(text)
+
+
 @pytest.mark.parametrize("in_bucket", [False, True])
 def test_descriptors_threads_and_memory_stay_flat_over_50_saves(tmp_path, server, in_bucket):
     process, usage, data = psutil.Process(), [], DATA[: 6 * MIB if in_bucket else 2 * MIB]

@@ -2,9 +2,11 @@
 
 import contextlib
 import errno
+import re
 import shutil
 from collections.abc import Iterator
 
+from torch.distributed import DistError
 from torch.distributed.checkpoint.api import CheckpointException
 
 from workload.contract.explanations import explained
@@ -13,6 +15,8 @@ from workload.contract.places import LocalPlace, Place, StorageError
 from workload.contract.record import Failure, RunError
 
 SUSPECT_THE_STORAGE = "No time is reported for wrong data. Suspect the storage, or whatever else writes to it."
+# A lost peer, a GPU's fault and a lack of memory have their own diagnoses.
+_NOT_THE_STORAGE = re.compile(r"/gloo/|NCCL|CUDA|allocate memory|Connection (closed|reset) by peer")
 
 
 def truncated(file: object, size: int | None, expected: int) -> StorageError:
@@ -51,8 +55,7 @@ def _name(error: BaseException, verb: str, place: Place) -> StorageError | None:
     elif verb == "write" and _is_full(error, place):
         advice = "Free some space, lower the benchmark's size, or point --storage elsewhere."
         return StorageError("StorageFull", f"The storage filled up while {place} was being written.", advice)
-    # A lost peer or a GPU's fault is not the storage's, and has its own diagnosis.
-    if "gloo" in text or "CUDA" in text or isinstance(error, MemoryError | ImportError):
+    if _NOT_THE_STORAGE.search(str(error)) or isinstance(error, MemoryError | ImportError | DistError):
         return None
     if isinstance(error, OSError) and error.errno:
         message = f"Cannot {verb} {error.filename or place}: {error.strerror}."

@@ -201,10 +201,10 @@ class Pipeline:
         # Registered memory has just the size asked for, where torch's pinned memory is rounded up to a power of two.
         cudart: Any = torch.cuda.cudart() if self._device.type == "cuda" else None
         if cudart and len(self._buffer):
-            torch.cuda.check_error(int(cudart.cudaHostUnregister(self._buffer.data_ptr())))
+            torch.cuda.check_error(cudart.cudaHostUnregister(self._buffer.data_ptr()))
         self._buffer = host_memory(size).zero_()
         if cudart and size:
-            torch.cuda.check_error(int(cudart.cudaHostRegister(self._buffer.data_ptr(), size, 0)))
+            torch.cuda.check_error(cudart.cudaHostRegister(self._buffer.data_ptr(), size, 0))
 
     def _enter_device(self) -> None:
         if self._device.type == "cuda":

@@ -164,9 +164,12 @@ class Fsspec(Strategy):
 
 
 class Direct(Strategy):
+    _saves_a_host_copy = False
+
     def __init__(self, bench: Bench, site: Site, saved: Saved | None) -> None:
         super().__init__(bench, site, saved)
-        self._pipeline = site.pipeline(bench.harness.device, bench.stopwatch, writes=saved is None)
+        device = torch.device("cpu") if self._saves_a_host_copy and saved is None else bench.harness.device
+        self._pipeline = site.pipeline(device, bench.stopwatch, writes=saved is None)
         self.details |= self._pipeline.transport.details
 
     @classmethod
@@ -198,6 +201,8 @@ class Gcs(Direct):
 
 class Async(Direct):
     """Training waits for a copy to host memory. A thread then writes the copy as `direct` or `gcs` does."""
+
+    _saves_a_host_copy = True
 
     def __init__(self, bench: Bench, site: Site, saved: Saved | None) -> None:
         super().__init__(bench, site, saved)

@@ -8,12 +8,13 @@ from typing import Any
 from pydantic import Field
 
 from orchestrator.kubernetes.settings import ClusterSettings
-from workload.contract.errors import UsageError
+from workload.contract.benchmarks import BENCHMARKS, benchmark_name
+from workload.contract.errors import UsageError, nearest
 from workload.contract.locations import Location, LocationText
 from workload.contract.preconditions import local_problems, size_problems
 from workload.contract.record_files import STORE_VARIABLE
 from workload.contract.redaction import without_secrets
-from workload.contract.settings import Problem
+from workload.contract.settings import Problem, Settings
 from workload.contract.spec import CLUSTER_FLAGS, WorkSpec
 from workload.contract.spec_draft import SpecDraft
 
@@ -35,6 +36,16 @@ class LaunchSpec(WorkSpec):
                 if str(given.get(key)).startswith(("pvc:", "gcsfuse:")):
                     problems.append(((key,), "only a cluster can mount this. With --local, give a folder or gs://."))
         return problems
+
+    @classmethod
+    def instead_of(cls, unknown_key: str) -> str:
+        if benchmark_name(unknown_key) in BENCHMARKS:
+            return f"Write `- name: {benchmark_name(unknown_key)}` under benchmarks."
+        owners: dict[str, type[Settings]] = {"cluster": ClusterSettings, **BENCHMARKS}
+        meant = [f"{owner}.{unknown_key}" for owner, settings in owners.items() if unknown_key in settings.model_fields]
+        if meant and f"{unknown_key}s" not in cls.model_fields:
+            return f"Did you mean {' or '.join(meant)}?"
+        return nearest(unknown_key, cls.model_fields.keys() - {"all_nodes"})
 
     def work(self, storage: str | None) -> dict[str, Any]:
         """What the user set of the workload's keys, with the storage as the nodes see it."""

@@ -14,6 +14,7 @@ from workload.contract.settings import key_name
 from workload.contract.spec import CLUSTER_FLAGS
 
 _SIZE, _CLUSTER, _RESULTS = "What to run", "Where to run it", "Results"
+_OFTEN_TYPED = {"--gpu": "--gpus", "--gpus-per-node": "--gpus", "--num-nodes": "--nodes", "--spec": "--file"}
 # Unknown flags reach `spec_from`, which reports them beside every other error.
 LENIENT = {"ignore_unknown_options": True}
 
@@ -86,7 +87,10 @@ def spec_from(context: typer.Context, problems: list[str] | None = None) -> Laun
     known = [name for parameter in context.command.params for name in parameter.opts if name.startswith("--")]
     while words:
         if not (word := words.pop(0)).startswith("-"):
-            benchmarks.append(word)
+            if word.endswith((".yaml", ".yml", ".json")):
+                problems.append(f"{word}: a spec file goes after -f.")
+            else:
+                benchmarks.append(word)
             continue
         flag, has_value, _ = word.partition("=")
         problems.append(f"{flag}: unknown flag. {_instead_of(flag, known)}")
@@ -100,8 +104,11 @@ def spec_from(context: typer.Context, problems: list[str] | None = None) -> Laun
 
 def _instead_of(flag: str, known: list[str]) -> str:
     key = key_name(flag.lstrip("-"))
-    if (hyphenated := f"--{key.replace('_', '-')}") in known:
-        return f"Did you mean {hyphenated}?"
+    hyphenated = f"--{key.replace('_', '-')}"
+    if (meant := _OFTEN_TYPED.get(hyphenated, hyphenated)) in known:
+        return f"Did you mean {meant}?"
+    if key == "env":
+        return "Write --set cluster.env.NAME=VALUE."
     owners = {name: options.model_fields for name, options in BENCHMARKS.items()} | {
         "cluster": ClusterSettings.model_fields
     }

@@ -116,7 +116,7 @@ def doctor(
     from orchestrator.kubernetes.trial_pod import run_probe
 
     spec = flags.spec_from(invocation)
-    is_healthy = _print_findings(examine(spec))
+    is_healthy = _print_findings(examine(spec, probe))
     if probe and is_healthy:
         with live_progress() as progress:
             findings = run_probe(spec, progress)

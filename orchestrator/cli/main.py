@@ -1,5 +1,6 @@
 """The `orchestrator` command."""
 
+import io
 import sys
 from typing import Annotated, NoReturn
 
@@ -53,6 +54,8 @@ for _on_results in (results.compare, results.report, results.export, results.imp
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
     try:
         app(prog_name="orchestrator")
     except UsageError as error:
@@ -61,6 +64,8 @@ def main() -> None:
         _exit(f"error: {error}", ExitCode.USAGE)
     except RunError as error:
         _exit(describe_failure(error.failure), ExitCode.FAILED)
+    except OSError as error:
+        _exit(f"error: {error}", ExitCode.FAILED)
 
 
 def _exit(message: str, code: ExitCode) -> NoReturn:

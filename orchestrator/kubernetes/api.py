@@ -42,7 +42,10 @@ def _meaning(status: int, message: str) -> tuple[str, str]:
     if status == 403 and " cannot " in message and "resource" in message:
         return "Forbidden", "Ask for the role in manifests/rbac.yaml. `orchestrator doctor` lists what is missing."
     if status == 0 or (status in _PASSING and "webhook" not in message):
-        return "ClusterUnreachable", "Check the context, and your VPN or proxy. To run on this machine, pass --local."
+        return (
+            "ClusterUnreachable",
+            "Check the context, and your VPN or proxy. `orchestrator launch --local` needs no cluster.",
+        )
     return "Refused", "`orchestrator launch --dry-run` shows what was sent."
 
 

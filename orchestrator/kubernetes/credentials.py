@@ -17,7 +17,7 @@ Result = TypeVar("Result")
 _NAMESPACE_FILE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 _PLUGIN_SECONDS = 60
 _CONNECTIONS = 8
-_USE_LOCAL = "To run on this machine, pass --local."
+_USE_LOCAL = "To run on this machine, use `orchestrator launch --local`."
 
 
 class Credentials:

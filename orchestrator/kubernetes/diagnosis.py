@@ -229,6 +229,8 @@ def _volume_not_mounted(view: View) -> Failure | None:
 @_rule
 def _network_not_made(view: View) -> Failure | None:
     for pod, event in view.pod_events("FailedCreatePodSandBox"):
+        if "OOM-kill" in event.message:
+            return _of(pod, "OOMKilled", "The pod's memory limit is too low for it to start.", "Raise cluster.memory.")
         has_network = (ready := pod.conditions.get("PodReadyToStartContainers")) and ready.holds
         if not has_network and not pod.has_started and view.now - event.first > _NEW_NODE_SECONDS:
             return _of(pod, "PodNetworkFailed", event.message, "Check cluster.networks against `kubectl get networks`.")
@@ -248,7 +250,12 @@ def _not_created(view: View) -> Failure | None:
 def _no_node_fits(view: View) -> Failure | None:
     if not (pods := unschedulable(view)):
         return None
-    said = pods[0].conditions["PodScheduled"].message.partition(" preemption:")[0]
+    said = (
+        pods[0]
+        .conditions["PodScheduled"]
+        .message.partition(" preemption:")[0]
+        .removesuffix(" no new claims to deallocate,")
+    )
     if claim := re.search(r'persistentvolumeclaim "[^"]+" not found', said):
         return _of(
             pods[0], "VolumeMissing", f"The {claim[0]}.", "Create the claim in this namespace, or correct its name."

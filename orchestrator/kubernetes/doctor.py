@@ -30,7 +30,7 @@ class Finding:
         return cls(topic, "FAILED", "\n".join(lines))
 
 
-def examine(spec: LaunchSpec) -> Iterator[Finding]:
+def examine(spec: LaunchSpec, will_probe: bool) -> Iterator[Finding]:
     try:
         api = Api(spec.cluster.context, spec.cluster.namespace)
         survey = preflight.survey_cluster(api)
@@ -56,11 +56,15 @@ def examine(spec: LaunchSpec) -> Iterator[Finding]:
     yield _checked("permissions", lambda: preflight.check_permissions(api, plan), "all that a launch needs")
     if spec.cluster.queue:
         yield _checked(
-            "queue", lambda: preflight.check_queue(plan, survey), f"runs are labelled for {spec.cluster.queue}"
+            "queue",
+            lambda: preflight.check_queue(plan, survey),
+            "Kueue is there; a waiting launch says if the queue is not",
         )
     if plan.networks:
         yield _checked("networks", lambda: preflight.check_networks(api, plan, survey), ", ".join(plan.networks))
     yield _checked("dry run", lambda: _admit(api, spec, survey))
+    if not will_probe:
+        yield Finding("not tried", "warning", "the image, package index, DNS, Secrets and storage; --probe tries them")
 
 
 def with_gpus_assumed(spec: LaunchSpec, survey: Survey) -> LaunchSpec:

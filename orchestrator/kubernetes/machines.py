@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from orchestrator.kubernetes.settings import ClusterSettings, Image, KubernetesData, Labels
-from workload.contract.errors import UsageError, nearest
+from workload.contract.errors import UsageError
 from workload.contract.settings import Settings
 from workload.contract.spec_draft import validate_file
 from workload.contract.spec_file import read_spec_file
@@ -62,7 +62,9 @@ def machine_files(settings: ClusterSettings) -> dict[str, Path]:
 def load_machine(name: str, settings: ClusterSettings) -> Machine:
     files = machine_files(settings)
     if name not in files and not name.endswith((".yaml", ".yml", ".json")):
-        raise UsageError(f"--machine: {name!r} is not known. {nearest(name, files)}")
+        # By spelling, the nearest name to h100 is a100.
+        described = (f"  {each}: {load_machine(each, settings).description}" for each in files)
+        raise UsageError("\n".join([f"--machine: {name!r} is not known. Choose from:", *described]))
     path = files.get(name, Path(name))
     return validate_file(read_spec_file(path), Machine).model_copy(update={"name": path.stem})
 

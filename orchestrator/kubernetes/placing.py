@@ -36,6 +36,10 @@ class Placing:
 def place(spec: LaunchSpec, survey: Survey) -> Placing:
     settings, notices = spec.cluster, []
     _check_node_names(spec, survey)
+    if spec.storage and "://" not in spec.storage and not settings.pod_patch and not settings.template_dir:
+        notices.append(
+            f"No volume is mounted at {spec.storage}, so it is a folder inside each pod. See pvc:// and gs://."
+        )
     known = sorted(node.name for node in survey.nodes or ())
     for name in set(settings.exclude_nodes) - set(known) if known else ():
         notices.append(f"--exclude-nodes: there is no node {name}. {nearest(name, known[:200])}")

@@ -145,6 +145,8 @@ def make_plan(spec: LaunchSpec, survey: Survey, adjustments: Adjustments | None 
         store=store.folder if store else spec.store if spec.store and Location.parse(spec.store).scheme else None,
     )
     networks = (settings.networks or network.networks) if network else []
+    if network and len(networks) != len(network.networks):
+        opening.notices.append(f"cluster.networks names {len(networks)}, and the profile has {len(network.networks)}.")
     labels = settings.labels | names.run_labels(opening.run_id)
     queueing = {"queue-name": settings.queue, "priority-class": settings.queue_priority}
     return Plan(

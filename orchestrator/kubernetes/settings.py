@@ -45,6 +45,12 @@ def _cores(value: object) -> object:
     return int(text[:-1]) / 1000 if re.fullmatch(r"\d{1,9}m", text) else value
 
 
+def _has_its_unit(size: int) -> int:
+    if size < 2**20:
+        raise ValueError(f"is only {size} bytes; give a unit, as in {size}Gi")
+    return size
+
+
 def _structure(value: object) -> object:
     """`--set` gives a list or a mapping as YAML text."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
@@ -70,6 +76,7 @@ Variable = Annotated[str, _matching(r"[A-Za-z_][\w.-]*", "a variable's name"), A
 SecretKey = Annotated[str, _matching(rf"{_SUBDOMAIN}/[\w.-]+", "of the form SECRET/KEY")]
 Image = Annotated[str, _matching(r"[a-zA-Z0-9][\w.:/@-]*", "an image's name")]
 IndexUrl = Annotated[str, AfterValidator(_without_credentials), _matching(r"(https?|file)://\S+", "an http(s) URL")]
+PodSize = Annotated[Size, AfterValidator(_has_its_unit)]
 KubernetesData = BeforeValidator(_kubernetes_data)
 
 
@@ -121,9 +128,9 @@ class ClusterSettings(Settings):
     cpu: Annotated[float, BeforeValidator(_cores), Field(ge=0.001, le=10_000)] | None = Field(
         None, description="A pod's CPU request and limit."
     )
-    memory: Size | None = Field(None, description="A pod's memory request and limit.")
-    ephemeral_storage: Size | None = Field(None, description="A pod's scratch disk request and limit.")
-    shared_memory: Size | None = Field(None, description="The size of /dev/shm; by default the memory limit.")
+    memory: PodSize | None = Field(None, description="A pod's memory request and limit.")
+    ephemeral_storage: PodSize | None = Field(None, description="A pod's scratch disk request and limit.")
+    shared_memory: PodSize | None = Field(None, description="The size of /dev/shm; by default the memory limit.")
     run_as_user: Annotated[Whole, Field(lt=2**31)] | None = Field(
         None, description="By default 65532, or the profile's."
     )
@@ -146,6 +153,8 @@ class ClusterSettings(Settings):
             problems.append((("preferred_topology",), "excludes required_topology. Keep one."))
         if given.get("capacity") == "flex-start-queued" and "queue" not in given:
             problems.append((("capacity",), "flex-start-queued needs --queue, with a provisioning check."))
+        if given.get("capacity") == "spot" and "reservation" in given:
+            problems.append((("reservation",), "cannot hold Spot nodes. Drop it, or capacity."))
         if isinstance(labels := given.get("labels"), Mapping):
             problems += [(("labels", key), "is set by the launcher.") for key in labels if _is_our_label(key)]
         return problems

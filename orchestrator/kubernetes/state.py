@@ -67,7 +67,11 @@ def _obstacle(view: View, missing_nodes: list[int]) -> str:
     ):
         if pod.uid in waiting and f'configmap "{view.top.name}"' not in event.message:
             return event.message if event.reason == "Pulling" else f"Waiting on node {pod.index}: {event.message}"
-    return "Starting the containers" if waiting else f"Rendezvous: waiting for {numbered('node', missing_nodes)}"
+    return (
+        "Starting the containers"
+        if waiting
+        else f"Rendezvous: {numbered('node', missing_nodes)} yet to load torch and join"
+    )
 
 
 def _start_timeout(view: View, started: list[Pod], missing_nodes: list[int], obstacle: str, limit: float) -> Failure:

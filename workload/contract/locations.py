@@ -25,6 +25,8 @@ class Location:
         if not text.strip():
             raise ValueError("is empty; give a folder or leave it out")
         match = re.fullmatch(r"\s*(\w+):/+([^/]*)/*(.*)", text, re.DOTALL)
+        if match is None and "://" in text:
+            raise ValueError(f"{text!r} has something before its scheme, such as a curly quote; remove that")
         if match is None or (len(match[1]) == 1 and "://" not in text):
             return cls("", "", text.rstrip("/") or "/")
         scheme, container, path = match[1].lower(), match[2].rstrip(), match[3].rstrip("/")

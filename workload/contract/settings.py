@@ -37,6 +37,10 @@ class Settings(BaseModel):
         """What is wrong between keys. It sees the values as typed, so that it can speak even if one is malformed."""
         return []
 
+    @classmethod
+    def instead_of(cls, unknown_key: str) -> str:
+        return nearest(unknown_key, cls.model_fields)
+
     @model_validator(mode="wrap")
     @classmethod
     def _check_keys(cls, data: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
@@ -47,7 +51,7 @@ class Settings(BaseModel):
         for key, value in data.items():
             name = key_name(key)
             if name not in cls.model_fields:
-                problems.append(((name,), f"unknown key. {nearest(name, cls.model_fields)}"))
+                problems.append(((name,), f"unknown key. {cls.instead_of(name)}"))
             elif name in given:
                 problems.append(((name,), "given twice, with a hyphen and with an underscore. Keep one."))
             elif value is not None:
@@ -88,6 +92,7 @@ def _word(detail: ErrorDetails) -> str:
         ),
         "model_type": lambda: f"should be lines of `key: value`, not {shown}.",
         "dict_type": lambda: f"should be lines of `key: value`, not {shown}.",
+        "list_type": lambda: "should be a list, with `- ` before each item.",
         "bool_parsing": lambda: f"should be true or false, not {shown}.",
     }
     if detail["type"] in wordings:

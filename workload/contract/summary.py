@@ -27,7 +27,7 @@ def summarize(record: Record) -> str:
     for name in dict.fromkeys(names):
         sections.append(_benchmark_section(record, name))
     if record.measurements:
-        sections.append("Medians of the slowest rank's times; ± is half their range. Every result was checked.")
+        sections.append("Medians of the slowest rank's times, ± half their range. Results were checked.")
     sections += [f"Note: {notice}" for notice in record.notices]
     sections += map(describe_suspect, record.suspects)
     failures = [outcome.failure for outcome in record.benchmarks if outcome.failure != record.failure]
@@ -82,7 +82,7 @@ def describe_event(event: Event) -> str | None:
 
 def table(rows: Sequence[Sequence[str]], indent: str = "") -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    padded = ("   ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)) for row in rows)
+    padded = ("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)) for row in rows)
     return "\n".join(indent + row.rstrip() for row in padded)
 
 

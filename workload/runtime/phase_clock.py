@@ -95,7 +95,7 @@ class PhaseClock:
         return time.perf_counter()
 
 
-class Stopwatch:
+class StageClock:
     """Times stages that happen once, or that each rank goes through at its own pace."""
 
     def __init__(self, harness: Harness) -> None:

@@ -22,32 +22,32 @@ from workload.contract.benchmarks.train_step import TrainStepOptions
 from workload.contract.record import RunError
 from workload.runtime.clock import Timing
 from workload.runtime.harness import Harness
-from workload.runtime.phase_clock import PhaseClock, Stopwatch
+from workload.runtime.phase_clock import PhaseClock, StageClock
 
 _MOST_WINDOWS = 5
 
 
 def run(options: TrainStepOptions, harness: Harness) -> None:
-    stopwatch, trace_place = Stopwatch(harness), trace.checked_place(options, harness)
+    stages, trace_place = StageClock(harness), trace.checked_place(options, harness)
     with contextlib.ExitStack() as stack:
         inputs = stack.enter_context(NodeInputs(harness))
         if options.config or options.weights:
-            with stopwatch.stage("fetch"):
+            with stages.stage("fetch"):
                 inputs.fetch(options)
         if options.config:
             code = UserCode.find(options, inputs.shipped_config)
             stack.enter_context(code.showing_the_users_line())
-            with stopwatch.stage("config"):
+            with stages.stage("config"):
                 profile = code.profile(inputs.data)
             weights = inputs.weights or code.weights_beside_config
         else:
             profile, weights = built_in_profile(options, harness.seed_for("dataset", harness.rank)), inputs.weights
-        setup = set_up(profile, weights, options, harness, stopwatch)
-        _measure(setup, options, harness, stopwatch, trace_place)
+        setup = set_up(profile, weights, options, harness, stages)
+        _measure(setup, options, harness, stages, trace_place)
 
 
 def _measure(
-    setup: Setup, options: TrainStepOptions, harness: Harness, stopwatch: Stopwatch, trace_place: str | None
+    setup: Setup, options: TrainStepOptions, harness: Harness, stages: StageClock, trace_place: str | None
 ) -> None:
     trainer, results = setup.trainer, Results(setup, options, harness)
     if harness.device.type == "cuda":
@@ -64,7 +64,7 @@ def _measure(
         _check_replicas(setup, options, harness)
     results.report_phases(clock.timings(), losses)
     results.report_throughput(step_time, memory)
-    results.report_setup(stopwatch.timings() | {"first_step": clock.first_step()})
+    results.report_setup(stages.timings() | {"first_step": clock.first_step()})
     recorded = trace.record(trainer, harness) if trace_place else None
     if setup.parallel:
         # Last, because it leaves the weights wrong.
@@ -92,12 +92,12 @@ def _free_running(trainer: Trainer, options: TrainStepOptions, harness: Harness)
 
 def _alone(trainer: Trainer, options: TrainStepOptions, harness: Harness) -> tuple[Timing, list[float]]:
     """A step's time when no rank waits for another: of the slowest rank, and each rank's median."""
-    (windows, steps), stopwatch = _windows(options), Stopwatch(harness)
+    (windows, steps), stages = _windows(options), StageClock(harness)
     for _ in range(1 + windows):
-        with stopwatch.stage("alone"):
+        with stages.stage("alone"):
             for _ in range(steps):
                 trainer.step()
-    by_rank = [[seconds / steps for seconds in own[1:]] for own in stopwatch.by_rank("alone")]
+    by_rank = [[seconds / steps for seconds in own[1:]] for own in stages.by_rank("alone")]
     slowest = [max(window) for window in zip(*by_rank, strict=True)]
     return Timing(slowest, {"warmup": 1, "operations_per_sample": steps}), list(map(statistics.median, by_rank))
 

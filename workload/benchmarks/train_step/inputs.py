@@ -9,13 +9,13 @@ import tempfile
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 from workload.bootstrap.extras import install_extras
 from workload.bootstrap.packages import InstallError
 from workload.contract.benchmarks.train_step import USER_CODE_VARIABLE, TrainStepOptions
-from workload.contract.locations import Location
 from workload.contract.named_places import is_in_bucket
+from workload.contract.places import open_place
 from workload.contract.record import RunError
 from workload.contract.units import format_size
 from workload.runtime.harness import Harness
@@ -77,47 +77,43 @@ class NodeInputs:
             return None
         if is_in_bucket(place):
             if self._fetches:
-                self._download(option, Location.parse(place), folder / option)
+                self._download(option, place, folder / option)
             return folder / option
         if not (path := Path(place).expanduser().absolute()).exists():
             advice = "Pods do not see the launcher's files. Give them as gs://, pvc://CLAIM/PATH or gcsfuse://."
             raise RunError("InputMissing", f"train-step.{option}: this node has no {place}.", advice)
         return path
 
-    def _download(self, option: str, place: Location, target: Path) -> None:
+    def _download(self, option: str, location: str, target: Path) -> None:
         """One object becomes the file `target`, and a prefix the folder."""
-        # Imported here because only gs:// needs it installed.
-        from google.cloud.storage import Client
+        # Imported here because only gs:// needs Google's client installed.
+        from workload.contract.buckets import BucketPlace
 
-        def download(item: tuple[Path, Any]) -> None:
-            item[0].parent.mkdir(parents=True, exist_ok=True)
-            item[1].download_to_filename(str(item[0]))
-
-        try:
-            bucket, prefix = Client(project=None).bucket(place.container), f"{place.path}/".lstrip("/")
-            if one := place.path and bucket.get_blob(place.path):
-                blobs = {target: one}
-            else:
-                listed = (blob for blob in bucket.list_blobs(prefix=prefix) if not blob.name.endswith("/"))
-                blobs = {(target / blob.name.removeprefix(prefix)).resolve(): blob for blob in listed}
-            self._check_listing(option, place, target, blobs)
-            with ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool:
-                for _ in pool.map(download, blobs.items()):
-                    self._harness.sign_of_life()
-        except RunError:
-            raise
-        # Google's libraries raise from several unrelated families.
-        except Exception as error:
-            advice = "Check the name, and that this node has Google credentials with roles/storage.objectViewer."
-            raise RunError("InputUnreadable", f"train-step.{option}: cannot read {place}: {error}", advice) from None
-
-    def _check_listing(self, option: str, place: Location, target: Path, blobs: dict[Path, Any]) -> None:
-        if not blobs:
-            raise RunError("InputMissing", f"train-step.{option}: there is nothing at {place}.", "Check the name.")
-        if outside := [blob.name for path, blob in blobs.items() if not path.is_relative_to(target)]:
-            message = f"train-step.{option}: the object {outside[0]} cannot be a file in the folder {place}."
+        place = open_place(location, connections=_DOWNLOADS_AT_ONCE)
+        assert isinstance(place, BucketPlace)
+        sizes = {name: size for name, size in place.sizes().items() if name and not name.endswith("/")}
+        sources = {(target / name).resolve(): place / name for name in sizes}
+        if not sources:
+            with place.bucket.worded("read", place.key):
+                if not (place.key and place.blob.exists(**place.bucket.errand)):
+                    raise RunError("InputMissing", f"train-step.{option}: there is nothing at {place}.", "Check it.")
+            sizes, sources = {"": place.size()}, {target: place}
+        if outside := [source for path, source in sources.items() if not path.is_relative_to(target)]:
+            message = f"train-step.{option}: {outside[0]} cannot be a file in the folder {place}."
             raise RunError("InputUnreadable", message, "Rename that object.")
-        size, free = sum(blob.size for blob in blobs.values()), shutil.disk_usage(target.parent).free
+        self._check_room(f"train-step.{option}: {place}", sum(sizes.values()), target.parent)
+
+        def download(path: Path) -> None:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with place.bucket.worded("read", sources[path].key):
+                sources[path].blob.download_to_filename(str(path))
+
+        with ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool:
+            for _ in pool.map(download, sources):
+                self._harness.sign_of_life()
+
+    def _check_room(self, what: str, size: int, folder: Path) -> None:
+        free = shutil.disk_usage(folder).free
         if size > (room := min(free, self._harness.workplace.scratch_limit or free)):
-            message = f"train-step.{option}: {place} is {format_size(size)}; the node has room for {format_size(room)}."
+            message = f"{what} is {format_size(size)}, and the node has room for {format_size(room)}."
             raise RunError("StorageFull", message, "Mount it as gcsfuse://, or raise cluster.ephemeral_storage.")

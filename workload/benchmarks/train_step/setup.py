@@ -20,7 +20,7 @@ from workload.benchmarks.train_step.user_code import bad_profile
 from workload.contract.benchmarks.train_step import TrainStepOptions
 from workload.contract.record import RunError
 from workload.runtime.harness import Harness
-from workload.runtime.phase_clock import Stopwatch
+from workload.runtime.phase_clock import StageClock
 
 _NEEDED = ("get_dataset", "get_optimizer", "get_loss_weights")
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
@@ -40,14 +40,14 @@ class Setup:
 
 
 def set_up(
-    profile: Any, weights: Path | None, options: TrainStepOptions, harness: Harness, stopwatch: Stopwatch
+    profile: Any, weights: Path | None, options: TrainStepOptions, harness: Harness, stages: StageClock
 ) -> Setup:
     get_model, batch_size = _check_profile(profile, options)
     _set_precision(options, harness.device)
-    with stopwatch.stage("dataset"):
+    with stages.stage("dataset"):
         dataset, batches = endless_batches(profile, batch_size, options.num_workers, harness)
     parallel: Parallel | None = None
-    with stopwatch.stage("model"):
+    with stages.stage("model"):
         if not isinstance(module := get_model(dataset), nn.Module):
             raise bad_profile(f"The model must be a torch.nn.Module, not a {type(module).__name__}.")
         details = {"weights": _load_weights(module, weights, options, harness)} if weights else {}
@@ -59,21 +59,21 @@ def set_up(
     flops, has_unused = getattr(profile, "flops_per_sample", None), options.find_unused_parameters
     counter = FlopCounterMode(display=False) if peak and flops is None else None
     if counter or (replicates and options.config):
-        with stopwatch.stage("trial_step"), counter or contextlib.nullcontext():
+        with stages.stage("trial_step"), counter or contextlib.nullcontext():
             trainer.compute_gradients()
         flops = counter.get_total_flops() / batch_size if counter else flops
         unused = any(each.requires_grad and each.grad is None for each in module.parameters())
         has_unused = any(harness.gather(unused or has_unused))
         module.zero_grad()
     if options.scripting:
-        with stopwatch.stage("scripting"):
+        with stages.stage("scripting"):
             trainer.model = module = _scripted(module)
-    with stopwatch.stage("optimizer"):
+    with stages.stage("optimizer"):
         trainer.optimizer = profile.get_optimizer(module)
     if not all(hasattr(trainer.optimizer, method) for method in ("step", "zero_grad")):
         raise bad_profile(f"get_optimizer() gave a {type(trainer.optimizer).__name__}, which is no optimizer.")
     if replicates:
-        with stopwatch.stage("ddp"):
+        with stages.stage("ddp"):
             parallel = replicated = Replicated(module, has_unused)
         trainer.model = replicated.model
     if options.compile:

@@ -162,6 +162,9 @@ class ModelSyncOptions(Options):
                 )
         return problems
 
+    def scratch_bytes(self, shape: Shape, storage: str | None) -> int:
+        return 0 if "://" in (self.checkpoint_dir or self.resume or "") else self.needs(shape).disk
+
     def needs(self, shape: Shape) -> Needs:
         archs, pixels = {self.arch, *self.client_archs}, math.prod(IMAGE)
         depths = [int(arch.removeprefix("resnet")) for arch in archs if arch.startswith("resnet")]

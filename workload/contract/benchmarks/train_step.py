@@ -119,6 +119,9 @@ class TrainStepOptions(Options):
             return options.model_copy(update={"precision": "fp32"})
         return options
 
+    def scratch_bytes(self, shape: Shape, storage: str | None) -> int:
+        return self.needs(shape).disk
+
     def needs(self, shape: Shape) -> Needs:
         workers = self.num_workers * 256 * MIB
         if self.config:

@@ -41,6 +41,8 @@ class Series:
     benchmark: str = ""
     # The night from which the user has accepted a new baseline.
     fresh_start: int = 0
+    # Each value's place among all runs, if some were left out.
+    places: Sequence[int] = ()
 
     def cost(self, value: float) -> float:
         return math.log(max(value, 1e-30)) * (-1 if self.higher_is_better else 1)
@@ -115,7 +117,7 @@ class Yardstick:
             return (
                 ("shift", len(self.past.costs) - 1) if not is_spiky and self._is_bad_twice(excess) else ("steady", None)
             )
-        if shifted > self._noise and is_drift(self.past.costs[self._baseline.nights[0] :]):
+        if shifted > self._noise and self._is_drift():
             return "drift", self._baseline.nights[-1] + 1
         return "sudden" if excess > self._first_night_limit else "unconfirmed", None
 
@@ -143,10 +145,7 @@ class Yardstick:
 
     def _lasting(self) -> tuple[Kind, int]:
         later = self._levels[self._levels.index(self._baseline) + 1 :]
-        first = self._baseline.nights[0]
-        if is_drift(
-            [cost for night, cost in enumerate(self.past.costs) if night >= first and night not in self.past.freaks]
-        ):
+        if self._is_drift():
             return "drift", later[0].nights[0]
         since = later[-1].nights[0]
         for level in reversed(later):
@@ -155,16 +154,17 @@ class Yardstick:
             since = level.nights[0]
         return "shift", since
 
-
-def is_drift(costs: Sequence[float]) -> bool:
-    """Whether a slope fits better than any one step."""
-    if len(costs) < LEAST_NIGHTS:
-        return False
-    nights = list(range(len(costs)))
-    slope, intercept = linear_regression(nights, costs)
-    on_slope = sum((cost - intercept - slope * night) ** 2 for night, cost in enumerate(costs))
-    steps = (Level.of(nights[:cut], costs).squares + Level.of(nights[cut:], costs).squares for cut in nights[1:])
-    return slope > 0 and on_slope < min(steps)
+    def _is_drift(self) -> bool:
+        """Whether, from the baseline on, a slope fits better than any one step."""
+        costs, places = self.past.costs, self.series.places or range(len(self.past.costs))
+        nights = [night for night in range(self._baseline.nights[0], len(costs)) if night not in self.past.freaks]
+        if len(nights) < LEAST_NIGHTS:
+            return False
+        slope, intercept = linear_regression([places[night] for night in nights], [costs[night] for night in nights])
+        on_slope = sum((costs[night] - intercept - slope * places[night]) ** 2 for night in nights)
+        cuts = range(1, len(nights))
+        steps = (Level.of(nights[:cut], costs).squares + Level.of(nights[cut:], costs).squares for cut in cuts)
+        return slope > 0 and on_slope < min(steps)
 
 
 def yardsticks(all_series: Sequence[Series], tests: int) -> list[Yardstick]:

@@ -109,7 +109,8 @@ def _read_head(store: Store, run_id: str) -> tuple[_Head, dict[str, Any]] | None
     if (start := store.record_start(run_id, _HEAD_BYTES)) is None:
         return None
     with contextlib.suppress(ValueError, KeyError, TypeError):
-        data = from_json(start.partition(b'"measurements"')[0], allow_partial=True)
+        head, name, _ = start.partition(b'"measurements"')
+        data = from_json(head + name + b":[]}") if name else from_json(head, allow_partial=True)
         spec, environment = data["spec"], data["environment"]
         is_whole = next(reversed(data)) not in ("spec", "environment")
         if is_whole and data["schema_version"] <= SCHEMA_VERSION and type(spec) is type(environment) is dict:

@@ -16,6 +16,7 @@ from workload.contract.errors import UsageError
 from workload.contract.events import Described, attached_files
 from workload.contract.framing import OPENING
 from workload.contract.record import Failure, Record, now
+from workload.contract.redaction import Redactor
 from workload.contract.traffic import Op
 from workload.contract.units import format_ranks
 
@@ -36,6 +37,8 @@ def read_runs(content: bytes, name: str, op: Op | None = None) -> list[Outcome]:
             f"{name}: it {'holds no results' if text.strip() else 'is empty'}. Give a record, the log of node 0, or "
             "the output of nccl-tests. On a terminal (docker run -t) the workload prints only a summary: pass --json."
         )
+    for outcome in outcomes:
+        outcome.logs = {node: Redactor({}).text(log.decode()).encode() for node, log in outcome.logs.items()}
     return outcomes
 
 

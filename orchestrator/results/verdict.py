@@ -24,7 +24,8 @@ def judge(record: Record, store: Store) -> Verdict:
         if each.better != "none"
     ]
     ready = [finding for finding in findings if len(finding.earlier) >= LEAST_NIGHTS]
-    series = [_series(finding, history) for finding in ready]
+    places = {run_id: place for place, run_id in enumerate(history.run_ids)}
+    series = [_series(finding, history, places) for finding in ready]
     tests = len({family(finding.measurement) for finding in ready})
     for finding, yardstick in zip(ready, yardsticks(series, tests), strict=True):
         _note(finding, yardstick.assess(finding.measurement.value), history)
@@ -63,12 +64,12 @@ def _earlier(key: Key, history: History) -> list[tuple[Record, float]]:
     return [(record, each.value) for record, each in found if each is not None and each.value > 0]
 
 
-def _series(finding: Finding, history: History) -> Series:
+def _series(finding: Finding, history: History, places: dict[str, int]) -> Series:
     runs, measurement = [record.run_id for record, _ in finding.earlier], finding.measurement
     accepted = history.accepted.get(finding.key.as_text()) if history.accepted else None
     fresh_start = runs.index(accepted) if accepted in runs else 0
     values = [value for _, value in finding.earlier]
-    return Series(values, runs, measurement.better == "higher", measurement.benchmark, fresh_start)
+    return Series(values, runs, measurement.better == "higher", measurement.benchmark, fresh_start, [places[run] for run in runs])
 
 
 def _note(finding: Finding, assessment: Assessment, history: History) -> None:

@@ -1,9 +1,11 @@
 """Finds the earlier runs that a run can be judged against, without reading every record whole."""
 
 import contextlib
-from collections.abc import Sequence
+import gc
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
+from itertools import groupby
 from typing import Any, NamedTuple, TypeVar
 
 from pydantic_core import from_json
@@ -56,6 +58,19 @@ class History:
         return self._read[run_id]
 
 
+@contextlib.contextmanager
+def _without_cycle_collection() -> Iterator[None]:
+    """Parsed JSON has no cycles, and the collector would search all of it again and again as it grows."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_without_cycle_collection()
 def history_of(record: Record, store: Store) -> History:
     history = History(store)
     heads = _earlier_like_runs(record, history)
@@ -122,17 +137,19 @@ def _read_head(store: Store, run_id: str) -> tuple[_Head, dict[str, Any]] | None
 def _worth_reading(record: Record, heads: list[_Head]) -> set[str]:
     """For each benchmark apart, so that many runs of one do not crowd out another's history."""
     chosen, storage, own = set[str](), storage_of(record.spec), options_of(record.spec)
-    asked = [(head, options_of(head.spec)) for head in heads]
+    # Night after night has the same spec, which is then looked at once.
+    stretches = [
+        (options_of(spec), storage_of(spec), [head.run_id for head in same])
+        for spec, same in groupby(heads, key=lambda head: head.spec)
+    ]
     for name in {each.benchmark for each in record.measurements} | own.keys():
-        ran_it = [(head, options.get(name, [])) for head, options in asked if name in options or not options]
-        alike = [
-            head.run_id
-            for head, options in ran_it
-            if ask_the_same(own.get(name, []), options) and storage_of(head.spec) == storage
-        ]
-        chosen.update(_sample(alike))
-        if len(alike) < _RECENT:
-            chosen.update(_sample([head.run_id for head, _ in ran_it]))
+        ran_it, alike = list[str](), list[str]()
+        for options, its_storage, run_ids in stretches:
+            if name in options or not options:
+                ran_it += run_ids
+                if its_storage == storage and ask_the_same(own.get(name, []), options.get(name, [])):
+                    alike += run_ids
+        chosen.update(_sample(alike), _sample(ran_it) if len(alike) < _RECENT else ())
     return chosen
 
 

@@ -165,8 +165,6 @@ def _row(line: int, cells: list[str], columns: list[str]) -> _Row:
     if "redop" in columns and not cells[3].isalpha():
         # The old layout leaves it blank where there is no reduction.
         cells.insert(3, "none")
-    if len(cells) < len(columns):
-        raise ValueError
     placements = []
     for start in (index - 1 for index, name in enumerate(columns) if name == "algbw"):
         microseconds, algbw, busbw = map(float, cells[start : start + 3])

@@ -69,7 +69,9 @@ def _series(finding: Finding, history: History, places: dict[str, int]) -> Serie
     accepted = history.accepted.get(finding.key.as_text()) if history.accepted else None
     fresh_start = runs.index(accepted) if accepted in runs else 0
     values = [value for _, value in finding.earlier]
-    return Series(values, runs, measurement.better == "higher", measurement.benchmark, fresh_start, [places[run] for run in runs])
+    return Series(
+        values, runs, measurement.better == "higher", measurement.benchmark, fresh_start, [places[run] for run in runs]
+    )
 
 
 def _note(finding: Finding, assessment: Assessment, history: History) -> None:

@@ -90,6 +90,7 @@ def test_the_old_layout():
         lambda log: re.sub(r"(?m)^", "2026-03-01T02:00:00.1Z [1,0]<stdout>: ", log),
         lambda log: log.replace("sum -1 ", "sum -1gpu-0:70:70 [0] NCCL INFO Launch mode Parallel\n "),
         lambda log: log.replace("10000.0", "1.0e+04"),
+        lambda log: log.replace("#wrong\n", "#wrong  <- façade\n"),
     ],
 )
 def test_a_log_reads_the_same_however_it_was_saved(save):

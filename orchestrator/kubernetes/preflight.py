@@ -48,7 +48,7 @@ def check_permissions(api: Api, plan: Plan) -> None:
     needed += [(verb, "", resource) for resource in ("pods", "events") for verb in ("list", "watch")]
     needed += [("get", "", "pods/log")]
     needed += [("create", "", "services")] if plan.kind == "job" else []
-    needed += [("create", "", "configmaps")] if plan.ships_code else []
+    needed += [("create", "", "configmaps")] if plan.has_config_map else []
     with ThreadPoolExecutor(_AT_ONCE) as pool:
         allowed = list(pool.map(lambda right: _may(api, *right), needed))
     if lacking := [f"{verb} {resource}" for (verb, _, resource), may in zip(needed, allowed, strict=True) if not may]:

@@ -69,5 +69,5 @@ class Assignment:
         """Equal on nodes that were given the same work."""
         # Each node may write its own file.
         benchmarks = [options.model_dump(mode="json", exclude={"output"}) for options in self.spec.benchmarks]
-        work = [self.spec.seed, benchmarks]
+        work = [self.spec.seed, self.spec.same_seed_process, self.spec.deterministic, benchmarks]
         return hashlib.sha256(json.dumps(work, sort_keys=True).encode()).hexdigest()[:16]

@@ -57,7 +57,13 @@ def truth(user, _):
     large = {"min_size": "64MiB", "max_size": "64MiB", "num_samples": 3}
     benchmarks = [
         {"name": "collectives", "ops": "all_reduce,all_gather,all_to_all,broadcast,reduce,sendrecv", **large},
-        {"name": "allreduce", "algorithms": "native,hierarchical", "bucket_size": 2**22, "num_epochs": 3},
+        {
+            "name": "allreduce",
+            "algorithms": "native,hierarchical",
+            "num_buckets": 1,
+            "bucket_size": 2**24,
+            "num_epochs": 3,
+        },
         {"name": "links", "check_devices": False},
     ]
     with limited(user.cluster):

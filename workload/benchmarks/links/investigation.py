@@ -26,6 +26,8 @@ class Lead:
     faults: list[str]
     # Neither end of the link did well with another node.
     is_ambiguous: bool = False
+    # The nodes that a device can be retested against.
+    partners: list[int] = field(default_factory=list)
     retests: list[Trial] = field(default_factory=list)
 
 
@@ -95,21 +97,21 @@ class Investigation:
         for (end, kind), lead in sorted(leads.items(), key=lambda item: -len(item[1].trials)):
             # With a single partner, the device cannot be told from the link.
             if end not in by_end and len(lead.trials) > self._good_trials[end, kind]:
-                partners = {node for trial in lead.trials for node in trial.pair[:2]} | set(self._partners(lead))
-                if len(partners - {end.node}) > 1 and self._partners(lead):
+                lead.partners = self._partners(end, kind)
+                met = {node for trial in lead.trials for node in trial.pair[:2]} - {end.node}
+                if lead.partners and len(met.union(lead.partners)) > 1:
                     by_end[end] = lead
         return list(by_end.values())
 
-    def _partners(self, lead: Lead) -> list[int]:
+    def _partners(self, end: End, kind: Kind) -> list[int]:
         """The nodes that the device would make a like pair with, and that have done well in such a pair."""
-        assert lead.end is not None
-        node, rail = lead.end
+        node, rail = end
         return [
             other
             for other in range(len(self._places))
             if other != node
-            and self._good_trials[End(other, rail), lead.kind]
-            and self.kind_of(Pair.of(node, other, rail)) == lead.kind
+            and self._good_trials[End(other, rail), kind]
+            and self.kind_of(Pair.of(node, other, rail)) == kind
         ]
 
     def _confirmed(self, leads: list[Lead]) -> list[Lead]:
@@ -138,7 +140,7 @@ class Investigation:
         if lead.end is not None:
             node, rail = lead.end
             met = Counter(other for trial in lead.trials + lead.retests for other in trial.pair[:2])
-            partner = min(self._partners(lead), key=lambda other: (met[other], busy[End(other, rail)]))
+            partner = min(lead.partners, key=lambda other: (met[other], busy[End(other, rail)]))
             pair = Pair.of(node, partner, rail)
         busy.update(pair.ends)
         return pair

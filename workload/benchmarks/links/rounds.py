@@ -3,6 +3,7 @@
 import random
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
 from itertools import chain, islice, zip_longest
 
 from workload.benchmarks.links.trials import End, Pair
@@ -47,6 +48,7 @@ def into_rounds(pairs: Iterable[Pair]) -> list[list[Pair]]:
     return [members for members, _ in rounds]
 
 
+@cache
 def relation(place: str, other: str) -> str:
     """Pairs with the same relation are alike, and are judged together."""
     if not place or not other:

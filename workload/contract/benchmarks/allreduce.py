@@ -21,7 +21,7 @@ class AllreduceOptions(Options):
     bucket_size: Annotated[Count, OnGpu(6_553_600)] = Field(262_144, description="Elements in a bucket, not bytes.")
     num_epochs: Annotated[Samples, OnGpu(20)] = Field(10, description="Timed epochs; each is one sample.")
     dtype: Dtype = Field("float32", description="Type of the elements.")
-    parallelism: Count = Field(16, description="Buckets that hierarchical has in flight at once.")
+    parallelism: Count = Field(16, description="Most buckets that hierarchical has in flight.")
     slice_size: Annotated[Size, Field(ge=4096), OnGpu(128 * MIB)] = Field(
         2 * MIB, description="hierarchical cuts a larger bucket into slices, which overlap too."
     )

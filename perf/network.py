@@ -38,17 +38,27 @@ from workload.benchmarks.collectives import Batches, time_batch
 count, calls = options.min_size // 4, options.iters
 batches = Batches(dist.group.WORLD, 0, count * calls, torch.float32, harness.device)
 batch = batches.make("all_reduce", count, calls, True)
-tensor, ratios = torch.zeros(count), []
-for _ in range(options.factor):
-    bare = []
-    for _ in range(4):
+tensor = torch.zeros(count)
+
+def bare(work):
+    seconds = torch.zeros(4)
+    for sample in range(4):
         dist.barrier()
         began = time.perf_counter()
-        for _ in range(calls):
-            dist.all_reduce(tensor)
-        bare.append((time.perf_counter() - began) / calls)
-    ratios.append(time_batch(batch, 3, "all_reduce", harness).timing().median / statistics.median(bare[1:]))
-harness.notice(json.dumps({"bytes": options.min_size, "ratios": ratios}))
+        for call in work:
+            call()
+        seconds[sample] = (time.perf_counter() - began) / calls
+    dist.all_reduce(seconds, dist.ReduceOp.MAX)
+    return statistics.median(seconds[1:].tolist())
+
+ratios = {"one buffer": [], "same buffers": []}
+for _ in range(options.factor):
+    one = bare([lambda: dist.all_reduce(tensor)] * calls)
+    ours = time_batch(batch, 3, "all_reduce", harness).timing().median
+    ratios["one buffer"].append(ours / one)
+    ratios["same buffers"].append(ours / bare(batch.calls))
+for loop, found in ratios.items():
+    harness.notice(json.dumps({"bytes": options.min_size, "loop": loop, "ratios": found}))
 """
 
 
@@ -90,7 +100,7 @@ def overhead(user, runs):
     planting = user.planting(BARE_LOOP)
     for name, links, rounds in (
         ("400 Mbit/s", limited(user.cluster), runs),
-        ("no limit", contextlib.nullcontext(), 10 * runs),
+        ("no limit", contextlib.nullcontext(), 20 * runs),
     ):
         # The planted loop reads its number of rounds from `factor`.
         common = {"name": "collectives", "ops": "barrier", "factor": rounds}
@@ -100,7 +110,7 @@ def overhead(user, runs):
         for result in (json.loads(text) for text in record["notices"] if text.startswith("{")):
             low, middle, high = statistics.quantiles(result["ratios"])
             quartiles = f"quartiles {low - 1:+.1%}, {high - 1:+.1%}"
-            print(f"{name:<12}{result['bytes'] >> 20:>3} MiB: {middle - 1:+.1%} ({quartiles})")
+            print(f"{name:<12}{result['bytes'] >> 20:>3} MiB, {result['loop']}: {middle - 1:+.1%} ({quartiles})")
 
 
 def verdicts(user, runs):

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from workload.benchmarks.links.devices import Identity, slow_devices
+from workload.benchmarks.links.devices import Identity, slow_devices, turns
 from workload.benchmarks.links.figures import pair_measurements
 from workload.benchmarks.links.investigation import Investigation
 from workload.benchmarks.links.rounds import survey_rounds
@@ -149,3 +149,8 @@ def test_a_device_is_named_only_if_it_stays_slower_than_its_model():
     models = ["H100"] * 5 + ["A100"] * 2
     slow = slow_devices(list(map(speeds, first)), models, 0.15, 3, lambda ranks: {r: speeds(later[r]) for r in ranks})
     assert [(each.rank, each.check, each.value, each.expected) for each in slow] == [(1, "matmul", 400, 700)]
+
+
+def test_ranks_on_one_machine_are_timed_in_turns():
+    identities = [Identity("node", "AVX2", None, machine) for machine in "aabab"]
+    assert turns({0, 1, 2, 3, 4}, identities) == [{0, 2}, {1, 4}, {3}]

@@ -17,6 +17,7 @@ class Star:
         self._store: Any = dist.group.WORLD.get_group_store()
         self._rank, self._others, self._on_step = rank, range(1, world_size), on_step
         self._steps = itertools.count()
+        self._own_keys: list[str] = []
 
     def private_store(self, name: str) -> dist.Store:
         """It has its own connection, so a thread that hangs in it holds up no other."""
@@ -26,7 +27,8 @@ class Star:
         """On rank 0, every rank's item. The others do not wait, and get nothing."""
         step = next(self._steps)
         if self._rank:
-            self._store.set(f"star/{step}/{self._rank}", pickle.dumps(item))
+            self._own_keys.append(key := f"star/{step}/{self._rank}")
+            self._store.set(key, pickle.dumps(item))
             return []
         keys = [f"star/{step}/{rank}" for rank in self._others]
         items = [item, *map(pickle.loads, self._store.multi_get(keys) if keys else ())]
@@ -37,7 +39,12 @@ class Star:
         """This rank's one of rank 0's items."""
         step = next(self._steps)
         if self._rank:
-            return pickle.loads(self._store.get(f"star/{step}/{self._rank}"))
+            item = pickle.loads(self._store.get(key := f"star/{step}/{self._rank}"))
+            # Rank 0 has read all earlier keys by now. Thousands of ranks would otherwise leave millions.
+            for spent in (*self._own_keys, key):
+                self._store.delete_key(spent)
+            self._own_keys.clear()
+            return item
         values = [pickle.dumps(item) for item in items[1:]]
         if values:
             self._store.multi_set([f"star/{step}/{rank}" for rank in self._others], values)

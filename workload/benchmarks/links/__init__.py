@@ -4,6 +4,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from statistics import median_high
 
+import torch
+
 from workload.benchmarks.links import devices, figures
 from workload.benchmarks.links.crew import Crew
 from workload.benchmarks.links.investigation import Investigation
@@ -21,6 +23,8 @@ _MOST_SUSPECTS = 256
 
 
 def run(options: LinksOptions, harness: Harness) -> None:
+    # Threads that wait for each other would make a busy core look like a slow node.
+    torch.set_num_threads(1)
     crew = Crew(options, harness)
     identities = harness.star().gather(devices.identify(harness))
     if harness.rank:
@@ -36,11 +40,15 @@ def run(options: LinksOptions, harness: Harness) -> None:
 def _check_devices(
     options: LinksOptions, harness: Harness, crew: Crew, identities: Sequence[devices.Identity]
 ) -> list[devices.SlowDevice]:
+    def measure(ranks: set[int]) -> dict[int, devices.Speeds]:
+        timed = [crew.measure_devices(turn) for turn in devices.turns(ranks, identities)]
+        return {rank: speeds for turn in timed for rank, speeds in turn.items()}
+
     harness.progress("checking each device")
-    speeds = [each for _, each in sorted(crew.measure_devices(set(range(harness.world_size))).items())]
+    speeds = [each for _, each in sorted(measure(set(range(harness.world_size))).items())]
     harness.report_alone(*figures.device_measurements(speeds, harness.procs, devices.LOADS[harness.device.type]))
     models = [each.model for each in identities]
-    return devices.slow_devices(speeds, models, options.device_tolerance, options.retests, crew.measure_devices)
+    return devices.slow_devices(speeds, models, options.device_tolerance, options.retests, measure)
 
 
 def _check_network(

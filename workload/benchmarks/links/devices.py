@@ -5,6 +5,8 @@ import socket
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
+from pathlib import Path
 from statistics import median, median_high
 from typing import Any
 
@@ -21,6 +23,7 @@ UNITS = {"matmul": "TFLOP/s", "memory_copy": "GB/s"}
 # Each check's samples, in its unit.
 Speeds = dict[str, tuple[float, ...]]
 _SAMPLES = 5
+_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,8 @@ class Identity:
     # Devices of one model are judged together.
     model: str
     gpu: str | None
+    # Ranks on the same hardware would slow each other down, so they are timed in turns.
+    hardware: str = ""
 
 
 @dataclass(frozen=True)
@@ -55,16 +60,27 @@ class SlowDevice:
 def identify(harness: Harness) -> Identity:
     node = os.environ.get(NODE_NAME_VARIABLE) or socket.gethostname()
     if harness.device.type == "cpu":
-        return Identity(node, f"{torch.backends.cpu.get_cpu_capability()} x {torch.get_num_threads()}", None)
+        # All containers of a machine see one boot id.
+        machine = _BOOT_ID.read_text() if _BOOT_ID.exists() else socket.gethostname()
+        return Identity(node, torch.backends.cpu.get_cpu_capability(), None, machine)
     gpu: Any = torch.cuda.get_device_properties(harness.device)
     # In a container the index may differ from the host's. These two do not.
     address = f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0"
-    return Identity(node, gpu.name, f"GPU {harness.local_rank}: {gpu.name}, GPU-{gpu.uuid}, PCI {address}")
+    return Identity(
+        node, gpu.name, f"GPU {harness.local_rank}: {gpu.name}, GPU-{gpu.uuid}, PCI {address}", str(gpu.uuid)
+    )
 
 
 def time_device(harness: Harness) -> Speeds:
     load = LOADS[harness.device.type]
     return {"matmul": _time_matmul(load, harness), "memory_copy": _time_copy(load, harness)}
+
+
+def turns(ranks: set[int], identities: Sequence[Identity]) -> list[set[int]]:
+    sharing = defaultdict(list)
+    for rank in sorted(ranks):
+        sharing[identities[rank].hardware].append(rank)
+    return [{rank for rank in turn if rank is not None} for turn in zip_longest(*sharing.values())]
 
 
 def slow_devices(

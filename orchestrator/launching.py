@@ -5,14 +5,17 @@ import os
 import socket
 import tempfile
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from typing import Any
 
+from orchestrator.acceptance.thresholds import check_thresholds
 from orchestrator.interrupts import Interrupts
 from orchestrator.kubernetes import objects, preflight
-from orchestrator.kubernetes.api import Api
+from orchestrator.kubernetes.api import Api, Json
 from orchestrator.kubernetes.follow import Follower
 from orchestrator.kubernetes.plan import Plan
 from orchestrator.kubernetes.render import render
+from orchestrator.kubernetes.survey import Survey
 from orchestrator.kubernetes.view import Top
 from orchestrator.local.lock import running
 from orchestrator.local.run import check_installed, plan_local, run_local
@@ -21,7 +24,7 @@ from orchestrator.progress import Progress
 from orchestrator.results.store import Launch, Store, data_folder
 from orchestrator.spec import LaunchSpec
 from workload.contract.errors import UsageError
-from workload.contract.handover import DISRUPTION_REASONS
+from workload.contract.handover import DISRUPTION_REASONS, HANDOVER_VARIABLE
 from workload.contract.record import Record, RunError, new_record
 from workload.contract.record_files import StoreError
 from workload.contract.units import counted, format_duration
@@ -40,6 +43,21 @@ class Session:
     store: Store
     progress: Progress
     interrupts: Interrupts
+    # Added to each record's environment, such as the sweep or the night that it belongs to.
+    tags: dict[str, Any] = field(default_factory=dict)
+    # Has the last word on a record before it is stored.
+    amend: Callable[[Record], Record] | None = None
+    # A reference to the launcher's own pod, so that Kubernetes removes the run if that is deleted.
+    owner: Json | None = None
+    # The digest to run in place of an image's tag.
+    pinned_images: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Submitted:
+    api: Api
+    plan: Plan
+    top: Top
 
 
 @contextlib.contextmanager
@@ -48,23 +66,33 @@ def open_session(store: str | None, progress: Progress) -> Iterator[Session]:
         yield Session(Store(store), progress, interrupts)
 
 
-def launch(spec: LaunchSpec, progress: Progress, detach: bool = False) -> Record | Detached:
+def run(spec: LaunchSpec, session: Session) -> Record:
     """Raises UsageError or StoreError before anything is created. Every other failure is in the record."""
+    if spec.local:
+        return _launch_locally(spec, session)
+    started = submit(spec, session)
+    return see_through(started.api, started.top, session) if isinstance(started, Submitted) else started
+
+
+def detach(spec: LaunchSpec, progress: Progress) -> Record | Detached:
     with open_session(spec.store, progress) as session:
         session.store.check_writable()
-        return _launch_locally(spec, session) if spec.local else _launch_on_cluster(spec, session, detach)
+        started = submit(spec, session)
+    return Detached(started.plan.run_id, _detach_advice(started.plan)) if isinstance(started, Submitted) else started
 
 
 def _launch_locally(spec: LaunchSpec, session: Session) -> Record:
     check_installed(spec)
     handover = plan_local(spec)
+    handover.opening.environment |= session.tags
     session.progress.say(f"Run {handover.opening.run_id}: {counted(spec.nodes, 'node')} on this machine")
     with running(handover.opening.run_id):
         session.store.begin(Launch(opening=handover.opening, host=socket.gethostname(), pid=os.getpid()))
         return keep(run_local(handover, session.progress, session.interrupts), session)
 
 
-def _launch_on_cluster(spec: LaunchSpec, session: Session, detach: bool) -> Record | Detached:
+def submit(spec: LaunchSpec, session: Session) -> Record | Submitted:
+    """A run that could not be started gives its record."""
     opening, plan = new_record(spec.for_record(), {"launcher": "kubernetes"}), None
     try:
         with session.interrupts.allowed():
@@ -72,7 +100,7 @@ def _launch_on_cluster(spec: LaunchSpec, session: Session, detach: bool) -> Reco
             opening.environment |= {"context": api.context, "namespace": api.namespace}
             session.progress.status("Checking the cluster")
             survey = preflight.survey_cluster(api)
-            plan = preflight.checked_plan(api, spec, survey)
+            plan = _for_session(preflight.checked_plan(api, spec, survey), survey, session)
             opening = plan.handover.opening
             session.progress.say(_describe(plan, api))
             for notice in opening.notices:
@@ -80,14 +108,25 @@ def _launch_on_cluster(spec: LaunchSpec, session: Session, detach: bool) -> Reco
             if shortage := preflight.shortage(plan, survey):
                 session.progress.say(f"Warning: {shortage}")
             session.store.begin(Launch(opening=opening, context=api.context, namespace=api.namespace))
-        top = objects.submit(api, render(plan))
+        manifests = render(plan)
+        if session.owner:
+            manifests[0]["metadata"]["ownerReferences"] = [session.owner]
+        return Submitted(api, plan, objects.submit(api, manifests))
     except (RunError, KeyboardInterrupt) as error:
         if plan:
             _clean_up(lambda: objects.remove(api, plan.kind, plan.run_id), session)
         return keep(Outcome(ended(opening, error.failure if isinstance(error, RunError) else CANCELLED)), session)
-    if detach:
-        return Detached(plan.run_id, _detach_advice(plan))
-    return see_through(api, top, session)
+
+
+def _for_session(plan: Plan, survey: Survey, session: Session) -> Plan:
+    environment, wishes = plan.handover.opening.environment, plan.placing.wishes
+    environment |= session.tags
+    if plan.spec.accept and plan.spec.all_nodes:
+        # A node that has lost a GPU, or is down, is what acceptance is there to find.
+        wanted = (node for node in survey.nodes or () if node.gpu_type and not wishes.why_not_chosen(node))
+        environment["left_out_nodes"] = {node.name: why for node in wanted if (why := wishes.obstacle(node))}
+    env = plan.env | {HANDOVER_VARIABLE: plan.handover.model_dump_json(exclude_defaults=True)}
+    return replace(plan, env=env, image=session.pinned_images.get(plan.image, plan.image))
 
 
 def see_through(api: Api, top: Top, session: Session, cancel: bool = False) -> Record:
@@ -132,6 +171,7 @@ def _with_rank_0s_copy(record: Record, store: Store) -> Record:
 
 def keep(outcome: Outcome, session: Session) -> Record:
     """Stores the record; if the store has stopped working, somewhere else."""
+    outcome.record = _completed(outcome.record, session)
     record, store = outcome.record, session.store
     try:
         store.save(outcome)
@@ -146,6 +186,13 @@ def keep(outcome: Outcome, session: Session) -> Record:
         else:
             session.progress.say(f"Warning: {error} The record is only in this output.")
     return record
+
+
+def _completed(record: Record, session: Session) -> Record:
+    record.environment = session.tags | record.environment
+    if results := check_thresholds(record) if record.measurements or record.status == "succeeded" else []:
+        record = record.model_copy(update={"thresholds": [each.model_dump(mode="json") for each in results]})
+    return session.amend(record) if session.amend else record
 
 
 def _clean_up(step: Callable[[], None], session: Session) -> None:

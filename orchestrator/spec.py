@@ -7,6 +7,8 @@ from typing import Any
 
 from pydantic import Field
 
+from orchestrator.acceptance.suite import select
+from orchestrator.acceptance.thresholds import Threshold
 from orchestrator.kubernetes.settings import ClusterSettings
 from workload.contract.benchmarks import BENCHMARKS, benchmark_name
 from workload.contract.errors import UsageError, nearest
@@ -24,6 +26,9 @@ class LaunchSpec(WorkSpec):
     local: bool = Field(False, description="Play the nodes as processes on this machine.")
     store: LocationText | None = Field(None, description="Where results are kept.")
     keep: bool = Field(False, description="Keep the Kubernetes objects.")
+    check: bool = Field(False, description="Compare with earlier runs, and exit 3 on a regression.")
+    accept: bool = Field(False, description="Give pass or fail for each node; written as the benchmark `accept`.")
+    thresholds: list[Threshold] = Field([], description="Fixed limits on measurements. A miss exits 3.")
     cluster: ClusterSettings = Field(default_factory=ClusterSettings)
 
     @classmethod
@@ -76,15 +81,29 @@ def build_spec(
     assignments: Sequence[str] = (),
     problems: Sequence[str] = (),
 ) -> LaunchSpec:
-    """`--set` wins over a flag, and a flag over the file. Raises UsageError with all that is wrong."""
-    draft, flags = SpecDraft.from_path(file), flags or {}
+    """Raises UsageError with all that is wrong."""
+    return settle(overlay(SpecDraft.from_path(file), benchmarks, flags or {}, assignments, problems))
+
+
+def overlay(
+    draft: SpecDraft,
+    benchmarks: Sequence[str],
+    flags: Mapping[str, Any],
+    assignments: Sequence[str],
+    problems: Sequence[str],
+) -> SpecDraft:
+    """`--set` wins over a flag, and a flag over the file."""
     draft.problems += problems
     draft.move_under("cluster", CLUSTER_FLAGS)
-    draft.select(benchmarks)
+    select(draft, benchmarks)
     draft.put_flags({key: value for key, value in flags.items() if key not in CLUSTER_FLAGS})
     draft.put_flags({key: value for key, value in flags.items() if key in CLUSTER_FLAGS}, under=("cluster",))
     draft.assign(assignments, sections=["cluster"])
     draft.move_under("cluster", CLUSTER_FLAGS)
+    return draft
+
+
+def settle(draft: SpecDraft) -> LaunchSpec:
     if str(draft.data.get("nodes")).strip().lower() == "all":
         draft.data |= {"nodes": None, "all_nodes": True}
     if draft.data.get("store") is None and os.environ.get(STORE_VARIABLE):

@@ -7,15 +7,17 @@ from typing import Annotated, Any
 import typer
 
 from orchestrator.kubernetes.settings import ClusterSettings
-from orchestrator.spec import LaunchSpec, build_spec
+from orchestrator.spec import LaunchSpec, overlay
+from orchestrator.sweeps.axes import members_of
 from workload.contract.benchmarks import BENCHMARKS, benchmark_name
 from workload.contract.errors import nearest
 from workload.contract.settings import key_name
 from workload.contract.spec import CLUSTER_FLAGS
+from workload.contract.spec_draft import SpecDraft
 
 _SIZE, _CLUSTER, _RESULTS = "What to run", "Where to run it", "Results"
 _OFTEN_TYPED = {"--gpu": "--gpus", "--gpus-per-node": "--gpus", "--num-nodes": "--nodes", "--spec": "--file"}
-# Unknown flags reach `spec_from`, which reports them beside every other error.
+# Unknown flags reach `draft_from`, which reports them beside every other error.
 LENIENT = {"ignore_unknown_options": True}
 
 
@@ -28,14 +30,17 @@ def _switch(name: str, help: str, panel: str | None) -> Any:
 
 
 Benchmarks = Annotated[
-    list[str] | None, typer.Argument(metavar="[BENCHMARK]...", help="By default allreduce, tensor-io and checkpoint.")
+    list[str] | None,
+    typer.Argument(
+        metavar="[BENCHMARK]...", help="By default allreduce, tensor-io and checkpoint. `accept` checks each node."
+    ),
 ]
 Run = Annotated[str, typer.Argument(metavar="RUN", help="An id, a unique prefix of one, or `latest`.")]
 File = Annotated[Path | None, _text("SPEC.yaml", "A spec file. Flags win over it.", _SIZE, "-f", "--file")]
 Set = Annotated[
     list[str] | None, _text("KEY=VALUE", "Such as allreduce.num_epochs=5 or cluster.memory=64Gi.", _SIZE, "--set")
 ]
-Nodes = Annotated[str | None, _text("N|all", "Number of nodes.", _SIZE)]
+Nodes = Annotated[str | None, _text("N|all", "Number of nodes. A list such as 1,2,4,8 is a sweep.", _SIZE)]
 Gpus = Annotated[str | None, _text("G", "GPUs a node, with one process each.", _SIZE)]
 Procs = Annotated[str | None, _text("P", "Processes a node, when there are no GPUs.", _SIZE)]
 Device = Annotated[str | None, _text("cpu|cuda", "cpu with --gpus requests the GPUs and runs CPU processes.", _SIZE)]
@@ -77,11 +82,17 @@ Store = Annotated[
     str | None,
     _text("DIR|gs://...", "Where results are kept. By default $ORCHESTRATOR_STORE, else your data folder.", _RESULTS),
 ]
+Check = Annotated[bool | None, _switch("--check", "Compare with earlier runs; exit 3 on a regression.", _RESULTS)]
 Json = Annotated[bool, _switch("--json", "Print JSON, and nothing else, on stdout.", _RESULTS)]
 
 
-def spec_from(context: typer.Context, problems: list[str] | None = None) -> LaunchSpec:
-    """The spec from a command's file, benchmarks, `--set`, and those of its flags that are named as spec keys."""
+def spec_from(context: typer.Context) -> LaunchSpec:
+    """Of a sweep, the member with the most nodes."""
+    return max((member.spec for member in members_of(draft_from(context))), key=lambda spec: spec.nodes)
+
+
+def draft_from(context: typer.Context, problems: list[str] | None = None, base: SpecDraft | None = None) -> SpecDraft:
+    """A command's benchmarks, `--set` and flags that are named as spec keys, laid over its file or else the base."""
     given: Mapping[str, Any] = context.params
     words, problems, benchmarks = list(given.get("benchmarks") or ()), list(problems or ()), []
     known = [name for parameter in context.command.params for name in parameter.opts if name.startswith("--")]
@@ -98,8 +109,8 @@ def spec_from(context: typer.Context, problems: list[str] | None = None) -> Laun
             words.pop(0)
     keys = {*LaunchSpec.model_fields, *CLUSTER_FLAGS} - {"benchmarks"}
     flags = {name: value for name, value in given.items() if name in keys}
-    file = Path(given["file"]) if given.get("file") else None
-    return build_spec(file, benchmarks, flags, given.get("assignments") or (), problems)
+    draft = SpecDraft.from_path(Path(given["file"])) if given.get("file") else base or SpecDraft()
+    return overlay(draft, benchmarks, flags, given.get("assignments") or (), problems)
 
 
 def _instead_of(flag: str, known: list[str]) -> str:

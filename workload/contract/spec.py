@@ -28,7 +28,7 @@ CLUSTER_FLAGS = (
     "allow_slow_network",
     "template_dir",
 )
-LAUNCH_KEYS = ("local", "store", "keep", "cluster", *CLUSTER_FLAGS)
+LAUNCH_KEYS = ("local", "store", "keep", "check", "accept", "thresholds", "cluster", *CLUSTER_FLAGS)
 # They hold for a whole run, and may also be written as an option of its benchmarks.
 SEED_KEYS = ("seed", "same_seed_process", "deterministic")
 

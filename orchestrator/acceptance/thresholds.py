@@ -1,0 +1,135 @@
+"""The user's own fixed limits on measurements."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Annotated, Any, Self
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, FiniteFloat, model_validator
+
+from workload.contract.benchmarks import BENCHMARKS, benchmark_name
+from workload.contract.errors import nearest
+from workload.contract.record import Measurement, Record
+from workload.contract.settings import Settings, Text, invalid, key_name
+from workload.contract.units import Count, parse_size, three_digits
+
+
+def _known_benchmark(typed: str) -> str:
+    if (name := benchmark_name(typed)) not in BENCHMARKS:
+        raise ValueError(f"{typed!r} is not a benchmark. {nearest(name, BENCHMARKS).rstrip('.')}")
+    return name
+
+
+class Threshold(Settings):
+    benchmark: Annotated[str, AfterValidator(_known_benchmark)]
+    metric: Text
+    params: dict[Text, Annotated[Text, BeforeValidator(str)]] = Field({}, description="Only where these match.")
+    nodes: Count | None = Field(None, description="Only in runs on this many nodes.")
+    min: FiniteFloat | None = Field(None, description="In the metric's unit.")
+    max: FiniteFloat | None = Field(None, description="In the metric's unit.")
+
+    @model_validator(mode="after")
+    def _check_limits(self) -> Self:
+        if self.min is None and self.max is None:
+            raise invalid([((), "has no limit. Give min or max, in the metric's unit.")])
+        if self.min is not None and self.max is not None and self.min > self.max:
+            raise invalid([(("min",), "is above max, so nothing can meet both.")])
+        return self
+
+    def allows(self, value: float) -> bool:
+        return (self.min is None or value >= self.min) and (self.max is None or value <= self.max)
+
+    def covers(self, measurement: Measurement) -> bool:
+        return (measurement.benchmark, measurement.metric) == (self.benchmark, key_name(self.metric)) and all(
+            _is_same(typed, measurement.params.get(key_name(key))) for key, typed in self.params.items()
+        )
+
+    @property
+    def limits(self) -> str:
+        bounds = (("at least", self.min), ("at most", self.max))
+        return " and ".join(f"{word} {limit:g}" for word, limit in bounds if limit is not None)
+
+
+class ThresholdResult(BaseModel):
+    """An entry of a record's `thresholds`."""
+
+    model_config = ConfigDict(defer_build=True)
+
+    benchmark: str
+    metric: str
+    params: dict[str, Any]
+    met: bool
+    # None if it was not measured.
+    value: float | None = None
+    # The nodes whose own figure misses, where the measurement has one for each.
+    node_ranks: list[int] = []
+    message: str
+
+
+def check_thresholds(record: Record) -> list[ThresholdResult]:
+    """A threshold that no measurement answers is missed, unless its benchmark was not to be run."""
+    asked, results = {options["name"] for options in record.spec.get("benchmarks", ())}, []
+    for threshold in map(Threshold.model_validate, record.spec.get("thresholds") or ()):
+        if threshold.benchmark in asked and threshold.nodes in (None, record.spec.get("nodes")):
+            covered = filter(threshold.covers, record.measurements)
+            results += [_result(threshold, each, record) for each in covered] or [_unmeasured(threshold, record)]
+    return results
+
+
+def figures_by_node(measurement: Measurement) -> Iterator[tuple[int, float]]:
+    yield from enumerate(measurement.details.get("by_node", ()))
+    for node_rank, devices in enumerate(measurement.details.get("by_device", ())):
+        yield from ((node_rank, value) for value in devices if value is not None)
+
+
+def node_names(record: Record) -> list[str]:
+    return [node["name"] for node in record.environment.get("nodes", ())]
+
+
+def _result(threshold: Threshold, measurement: Measurement, record: Record) -> ThresholdResult:
+    outside = {rank: value for rank, value in figures_by_node(measurement) if not threshold.allows(value)}
+    subject, unit = _subject(measurement.benchmark, measurement.metric, measurement.params), measurement.unit
+    message = f"{subject} is {three_digits(measurement.value)} {unit}, and must be {threshold.limits}."
+    if outside:
+        names = node_names(record)
+        shown = [f"{names[rank]} has {three_digits(value)}" for rank, value in list(outside.items())[:4]]
+        message += f" {', '.join(shown)}" + (
+            f", and {len(outside) - 4} more nodes miss it." if len(outside) > 4 else "."
+        )
+    return ThresholdResult(
+        **measurement.model_dump(include={"benchmark", "metric", "params", "value"}),
+        met=threshold.allows(measurement.value) and not outside,
+        node_ranks=list(outside),
+        message=message,
+    )
+
+
+def _unmeasured(threshold: Threshold, record: Record) -> ThresholdResult:
+    metrics = {each.metric for each in record.measurements if each.benchmark == threshold.benchmark}
+    absent = (each for each in record.absent if each.benchmark == threshold.benchmark)
+    if key_name(threshold.metric) in metrics:
+        why = " No measurement has these params."
+    elif reason := next((each.reason for each in absent if threshold.metric in each.metrics), None):
+        why = f" The reason: {reason}."
+    else:
+        why = f" {nearest(threshold.metric, metrics)}" if metrics else ""
+    subject = _subject(threshold.benchmark, threshold.metric, threshold.params)
+    return ThresholdResult(
+        **threshold.model_dump(include={"benchmark", "metric", "params"}),
+        met=False,
+        message=f"{subject} must be {threshold.limits}, and was not measured.{why}",
+    )
+
+
+def _subject(benchmark: str, metric: str, params: dict[str, Any]) -> str:
+    listed = ", ".join(f"{key}={value}" for key, value in params.items())
+    return f"{benchmark} {metric}" + (f" ({listed})" if listed else "")
+
+
+def _is_same(typed: str, value: object) -> bool:
+    if isinstance(value, int) and not isinstance(value, bool):
+        with contextlib.suppress(ValueError):
+            return parse_size(typed) == value
+    if isinstance(value, float):
+        with contextlib.suppress(ValueError):
+            return float(typed) == value
+    return value is not None and typed.lower() == str(value).lower()

@@ -1,0 +1,1 @@
+"""Runs each combination of the lists in a spec."""

@@ -1,0 +1,93 @@
+import pytest
+
+from orchestrator.launching import keep, open_session
+from orchestrator.outcome import CANCELLED, Outcome
+from orchestrator.progress import Silent
+from orchestrator.spec import overlay
+from orchestrator.sweeps.axes import members_of
+from orchestrator.sweeps.running import run_sweep
+from orchestrator.sweeps.tables import describe_sweep
+from workload.contract.errors import UsageError
+from workload.contract.record import Failure, Measurement, new_record
+from workload.contract.spec_draft import SpecDraft
+from workload.contract.spec_file import parse_yaml
+
+
+def members(text="{}", *assignments, **flags):
+    return members_of(overlay(SpecDraft(parse_yaml(text, "spec.yaml")), [], flags, assignments, []))
+
+
+def test_each_combination_is_a_member_and_options_that_are_lists_stay_whole():
+    found = members(
+        """
+        gpus: 8
+        cluster: {env: {NCCL_ALGO: [Ring, Tree]}}
+        benchmarks: [{name: allreduce, algorithms: [native, hierarchical], bucket-size: [1000, 2000]}]
+        """,
+        nodes="1,2",
+    )
+    assert len(found) == 8
+    assert found[5].values == {"nodes": 2, "cluster.env.NCCL_ALGO": "Ring", "allreduce.bucket_size": 2000}
+    spec = found[5].spec
+    assert (spec.nodes, spec.cluster.env, spec.benchmarks[0].bucket_size) == (2, {"NCCL_ALGO": "Ring"}, 2000)
+    assert spec.benchmarks[0].algorithms == ["native", "hierarchical"]
+
+
+def test_a_list_from_set_is_one_axis_for_every_entry_and_text_is_no_list():
+    found = members("benchmarks: [allreduce, allreduce]", "allreduce.dtype=[float32, float16]", "cluster.env.X=[a,b]")
+    assert [[each.dtype for each in member.spec.benchmarks] for member in found] == [["float32"] * 2, ["float16"] * 2]
+    assert found[0].spec.cluster.env == {"X": "[a,b]"}
+    assert members(storage="/a,b")[0].values == {}
+
+
+@pytest.mark.parametrize(
+    ("text", "flags", "said"),
+    [
+        ("{}", {"nodes": "1,two"}, "--nodes: 'two' is not a whole number"),
+        ("nodes: []", {}, "spec.yaml:1: nodes"),
+        (f"seed: {list(range(20))}\nnodes: {list(range(1, 21))}", {}, "400 runs"),
+    ],
+)
+def test_a_bad_member_is_refused_before_any_runs(text, flags, said):
+    with pytest.raises(UsageError, match=said):
+        members(text, **flags)
+
+
+class Cluster:
+    """Stands in for a launch. Its total rate grows with the square root of the nodes."""
+
+    def __init__(self, faults=None):
+        self.faults, self.ran = faults or {}, []
+
+    def __call__(self, spec, session):
+        self.ran.append(spec.nodes)
+        if isinstance(fault := self.faults.get(spec.nodes), Exception):
+            raise fault
+        record = new_record(spec.for_record(), {"num_nodes": spec.nodes, "world_size": spec.nodes * 8})
+        record.status, record.failure = "cancelled" if fault == CANCELLED else "failed" if fault else "succeeded", fault
+        for metric, value in () if fault else (("save_throughput", spec.nodes**0.5), ("busbw", 100 - spec.nodes)):
+            figure = {"unit": "GB/s", "better": "higher", "value": value, "samples": [value]}
+            record.measurements.append(Measurement(benchmark="b", metric=metric, params={}, **figure))
+        return keep(Outcome(record), session)
+
+
+def test_a_sweep_goes_on_past_failures_and_resumes_with_what_is_left(tmp_path):
+    planned = members(nodes="1,2,3,4,8,16")
+    first = Cluster({2: Failure(reason="NodeLost", message="Gone."), 3: UsageError("No."), 8: CANCELLED})
+    with open_session(str(tmp_path), Silent()) as session:
+        records = run_sweep(planned, session, first)
+        assert [each.status for each in records] == ["succeeded", "failed", "failed", "succeeded", "cancelled"]
+        sweep_id = records[0].environment["sweep"]["id"]
+        assert f"--resume {sweep_id}" in describe_sweep(records, 6)
+
+        records = run_sweep(members(nodes="1,2,3,4,8,16", timeout="2h"), session, second := Cluster(), "latest")
+        assert second.ran == [2, 3, 8, 16]
+        assert {each.environment["sweep"]["id"] for each in records} == {sweep_id}
+        rows = [line.split() for line in describe_sweep(records, 6).splitlines()]
+        assert ["4", "32", "2.00", "GB/s", "50%"] in rows
+        assert ["16", "128", "84.0", "GB/s", "85%"] in rows
+
+        run_sweep(members(nodes="1,2", seed="7"), session, other_work := Cluster(), sweep_id)
+        assert other_work.ran == [1, 2]
+        with pytest.raises(UsageError, match="no sweep '1999'"):
+            run_sweep(planned, session, Cluster(), "1999")

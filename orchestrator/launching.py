@@ -63,7 +63,7 @@ class Submitted:
 @contextlib.contextmanager
 def open_session(store: str | None, progress: Progress) -> Iterator[Session]:
     with Interrupts() as interrupts:
-        yield Session(Store(store), progress, interrupts)
+        yield Session(Store(store, for_launch=True), progress, interrupts)
 
 
 def run(spec: LaunchSpec, session: Session) -> Record:

@@ -6,7 +6,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from orchestrator.cli import flags, launch, results, runs
+from orchestrator.cli import flags, launch, results, runs, schedule
 from workload.contract.benchmarks import BENCHMARKS, benchmark_name
 from workload.contract.errors import ExitCode, UsageError, nearest
 from workload.contract.record import RunError
@@ -51,6 +51,7 @@ for _other in (benchmarks, runs.runs, runs.show, runs.logs, runs.attach, runs.ca
     app.command()(_other)
 for _on_results in (results.compare, results.report, results.export, results.import_):
     app.command(_on_results.__name__.rstrip("_"))(_on_results)
+app.add_typer(schedule.app, name="schedule")
 
 
 def main() -> None:

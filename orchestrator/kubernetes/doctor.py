@@ -83,7 +83,7 @@ def _checked(topic: str, check: Callable[[], str | None], good: str = "") -> Fin
 
 
 def _check_store(spec: LaunchSpec) -> str:
-    (store := Store(spec.store)).check_writable()
+    (store := Store(spec.store, for_launch=True)).check_writable()
     return f"{store.location} can be written"
 
 

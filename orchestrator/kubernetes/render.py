@@ -3,6 +3,7 @@
 import base64
 import json
 import re
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import jinja2
@@ -52,15 +53,19 @@ def as_yaml(manifests: list[Manifest]) -> str:
     return yaml.dump_all(manifests, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=2**30)
 
 
+def data_templates(folders: list[Path]) -> jinja2.Environment:
+    return jinja2.Environment(
+        loader=jinja2.FileSystemLoader(folders),
+        undefined=jinja2.StrictUndefined,
+        finalize=_as_data,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+
+
 class _Templates:
     def __init__(self, plan: Plan) -> None:
-        self._environment = jinja2.Environment(
-            loader=jinja2.FileSystemLoader(plan.template_folders),
-            undefined=jinja2.StrictUndefined,
-            finalize=_as_data,
-            trim_blocks=True,
-            lstrip_blocks=True,
-        )
+        self._environment = data_templates(plan.template_folders)
         self._environment.filters["unexpanded"] = lambda text: text.replace("$", "$$")
         self._environment.globals |= {
             "plan": plan,

@@ -74,8 +74,15 @@ def pick_run(typed: str, run_ids: Iterable[str]) -> str | None:
 
 
 class Store:
-    def __init__(self, named: str | None = None) -> None:
+    def __init__(self, named: str | None = None, for_launch: bool = False) -> None:
         self.location = chosen_store(named)
+        if (place := Location.parse(self.location)).scheme == "pvc" and not for_launch:
+            # Imported here because only a claim needs a cluster.
+            from orchestrator.results.claim import ClaimFiles
+
+            self.shelf = claim = ClaimFiles(place)
+            self._files: Files = claim
+            return
         # Only pods can reach a volume. Rank 0 writes there, and the launcher keeps its copy here.
         if Location.parse(self.location).needs_mount:
             self.location = data_folder()

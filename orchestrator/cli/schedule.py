@@ -1,0 +1,166 @@
+"""The commands about schedules."""
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from orchestrator.cli import flags
+from orchestrator.cli.launch import finish_judged
+from orchestrator.cli.terminal import Notes, PlainProgress, live_progress
+from workload.contract.spec_file import typed
+from workload.contract.summary import printable, table
+
+if TYPE_CHECKING:
+    from orchestrator.schedule.definition import Definition
+
+app = typer.Typer(no_args_is_help=True, help="Run a spec every night from a CronJob, and hear when it gets worse.")
+Name = Annotated[str, typer.Argument(metavar="NAME", help="The schedule's, and its CronJob's.")]
+
+
+def _option(metavar: str, help: str) -> Any:
+    return typer.Option(metavar=metavar, help=help, rich_help_panel="Schedule", show_default=False)
+
+
+@app.command("update", context_settings=flags.LENIENT, help="Change what the flags name, and ship this release's code.")
+@app.command("create", context_settings=flags.LENIENT)
+def create_or_update(
+    invocation: typer.Context,
+    name: Name,
+    benchmarks: flags.Benchmarks = None,
+    cron: Annotated[str | None, _option("'0 2 * * *'", "Minute, hour, day, month and weekday.")] = None,
+    timezone: Annotated[str | None, _option("ZONE", "Such as Europe/Paris. By default UTC.")] = None,
+    webhook_secret: Annotated[str | None, _option("SECRET/KEY", "Holds a Slack-compatible URL for bad nights.")] = None,
+    launcher_image: Annotated[str | None, _option("I", "Any image with Python 3.11 or newer.")] = None,
+    launcher_service_account: Annotated[str | None, _option("A", "By default one is made.")] = None,
+    launcher_patch: Annotated[str | None, _option("YAML", "Merged into the launcher's pod template.")] = None,
+    file: flags.File = None,
+    assignments: flags.Set = None,
+    nodes: flags.Nodes = None,
+    gpus: flags.Gpus = None,
+    procs: flags.Procs = None,
+    device: flags.Device = None,
+    storage: flags.Storage = None,
+    start_timeout: flags.StartTimeout = None,
+    timeout: flags.Timeout = None,
+    context: flags.Context = None,
+    namespace: flags.Namespace = None,
+    kind: flags.Kind = None,
+    image: flags.Image = None,
+    ship_code: flags.ShipCode = None,
+    pip_index_url: flags.PipIndexUrl = None,
+    machine: flags.Machine = None,
+    queue: flags.Queue = None,
+    store: Annotated[str | None, _option("gs://...|pvc://...", "Where the history is kept.")] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the objects, and change nothing.")] = False,
+) -> None:
+    """Make a CronJob that launches a spec, stores its record and judges it. Nothing needs building.
+
+    Example: orchestrator schedule create nightly --cron '0 2 * * *' -f spec.yaml --store gs://my-bucket/runs
+    """
+    from orchestrator.kubernetes.api import Api
+    from orchestrator.kubernetes.render import as_yaml
+    from orchestrator.schedule import managing
+    from orchestrator.schedule.definition import checked_name, object_name
+    from orchestrator.schedule.render import render_schedule
+    from orchestrator.sweeps.axes import members_of
+
+    checked_name(name)
+    is_update, notes, before = invocation.info_name == "update", Notes(), None
+    if is_update:
+        place = flags.spec_from(invocation).cluster if file else None
+        api = Api(place.context, place.namespace) if place else Api(context, namespace)
+        before = managing.definition_of(api, managing.find(api, name))
+    definition = _definition(invocation, before)
+    spec = members_of(definition.draft())[0].spec
+    if dry_run:
+        if not is_update and spec.cluster.namespace is None:
+            notes.say("A dry run asks no cluster, so this assumes --namespace default.")
+        where = api.namespace if is_update else spec.cluster.namespace or "default"
+        print(as_yaml(render_schedule(definition, where)), end="")
+        return
+    api = api if is_update else Api(spec.cluster.context, spec.cluster.namespace)
+    managing.install(api, definition, notes, is_update)
+    timing = f"{definition.cron} ({definition.timezone})"
+    print(f"{'Updated' if is_update else 'Created'} {name} in {api.context}/{api.namespace}: {timing}")
+    if str(spec.store).startswith("gs:"):
+        account = definition.launcher_service_account or object_name(name)
+        notes.say(f"The service account {account} needs roles/storage.objectUser on the bucket of {spec.store}.")
+    notes.say(f"`orchestrator schedule trigger {name} --wait` tries it now.")
+
+
+def _definition(invocation: typer.Context, before: "Definition | None") -> "Definition":
+    from orchestrator.schedule.definition import Definition
+    from orchestrator.sweeps.axes import members_of
+
+    draft = flags.draft_from(invocation, base=before.draft() if before else None)
+    if before and draft.data.get("store") is None:
+        draft.data["store"] = before.spec["store"]
+    spec = typed(draft.data) | {"store": members_of(draft)[0].spec.store}
+    given = {key: value for key, value in invocation.params.items() if key in Definition.model_fields}
+    # An empty value goes back to the default.
+    changes = {key: value or None for key, value in given.items() if value is not None}
+    return Definition.of_flags((before.model_dump() if before else {}) | changes | {"spec": spec})
+
+
+@app.command("list")
+def list_schedules(
+    context: flags.Context = None, namespace: flags.Namespace = None, as_json: flags.Json = False
+) -> None:
+    """List the schedules in a namespace, each with how its last night went."""
+    from orchestrator.kubernetes.api import Api
+    from orchestrator.schedule.managing import summaries
+
+    found, rows = list(summaries(api := Api(context, namespace))), [["name", "cron", "zone", "store", "last night"]]
+    for each in found:
+        last = each["last_night"]
+        cron = each["cron"] + (" (suspended)" if each["suspended"] else "")
+        night = f"{last['started_at'][:16]}Z {last['outcome']}" if last else "none yet"
+        rows.append([each["name"], cron, each["timezone"] or "", each["store"], night])
+    if as_json or found:
+        print(json.dumps(found, indent=2) if as_json else printable(table(rows)))
+    else:
+        Notes().say(f"No schedules are in {api.context}/{api.namespace}.")
+
+
+@app.command()
+def trigger(
+    name: Name,
+    wait: Annotated[bool, typer.Option("--wait", help="Print the night's log, and exit with its code.")] = False,
+    context: flags.Context = None,
+    namespace: flags.Namespace = None,
+) -> None:
+    """Run a night now."""
+    from orchestrator.kubernetes.api import Api
+    from orchestrator.schedule import managing
+
+    print(f"job/{(job := managing.trigger(api := Api(context, namespace), name))}", flush=True)
+    if wait:
+        with live_progress() as progress:
+            log, code = managing.wait_for(api, job, progress)
+        print(printable(log.decode(errors="replace")), end="")
+        raise typer.Exit(code)
+
+
+@app.command()
+def delete(name: Name, context: flags.Context = None, namespace: flags.Namespace = None) -> None:
+    """Remove a schedule, and end its night if one is running. Its history stays in the store."""
+    from orchestrator.kubernetes.api import Api
+    from orchestrator.schedule import managing
+
+    print(*(f"Removed {each}" for each in managing.delete(Api(context, namespace), name)), sep="\n")
+
+
+@app.command(hidden=True)
+def run_night(definition: Path, code: Path) -> None:
+    """What a launcher's pod runs."""
+    from orchestrator.schedule.definition import Definition
+    from orchestrator.schedule.night import Launcher
+
+    launcher = Launcher(Definition.model_validate_json(definition.read_bytes()), code, PlainProgress())
+    results, exit_code = launcher.run()
+    if not results:
+        raise typer.Exit(exit_code)
+    is_sweep = all("sweep" in each.record.environment for each in results)
+    finish_judged(results, as_json=False, planned=len(launcher.members) if is_sweep else None)

@@ -1,0 +1,158 @@
+"""A store on a PersistentVolumeClaim, from outside the cluster: through a small pod, as `kubectl cp` does it."""
+
+import atexit
+import base64
+import contextlib
+import json
+import os
+import secrets
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+from urllib.parse import urlencode
+
+import yaml
+
+from orchestrator.kubernetes import names
+from orchestrator.kubernetes.api import Api, Json, ignoring
+from orchestrator.kubernetes.credentials import Credentials
+from orchestrator.kubernetes.machines import MANIFESTS
+from orchestrator.kubernetes.render import data_templates
+from orchestrator.schedule import jobs
+from orchestrator.schedule.definition import LABEL, STOCK_PYTHON
+from workload.contract.locations import Location
+from workload.contract.record import RunError
+from workload.contract.record_files import StoreError
+
+Result = TypeVar("Result")
+NAMESPACE_VARIABLE = "ORCHESTRATOR_STORE_NAMESPACE"
+_START_SECONDS, _ANSWER_SECONDS = 180, 60
+_STDIN, _STDOUT = b"\0", b"\1"
+# Answers one line of JSON with another.
+_SERVER = """
+import base64, json, os, sys
+os.umask(0o002)
+for line in sys.stdin:
+    verb, path, argument = json.loads(line)
+    try:
+        if verb == "list":
+            answer = sorted(name for name in os.listdir(path) if not name.startswith("."))
+        elif verb == "read":
+            with open(path, "rb") as file:
+                answer = base64.b64encode(file.read(argument)).decode()
+        elif verb == "remove":
+            answer = os.unlink(path)
+        else:
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            with open(draft := os.path.dirname(path) + "/." + os.urandom(8).hex(), "wb") as file:
+                file.write(base64.b64decode(argument)), file.flush(), os.fsync(file.fileno())
+            answer = verb == "write" or not os.path.exists(path)
+            os.replace(draft, path) if answer else os.unlink(draft)
+        print(json.dumps([answer, None]), flush=True)
+    except OSError as error:
+        is_absent = isinstance(error, (FileNotFoundError, NotADirectoryError)) and verb not in ("write", "create")
+        print(json.dumps([None, None if is_absent else error.strerror]), flush=True)
+"""
+
+
+class ClaimFiles:
+    """Both `Files` and a `Shelf`."""
+
+    def __init__(self, place: Location) -> None:
+        from kubernetes.stream.ws_client import create_websocket
+
+        self._place, self._api = place, Api(namespace=os.environ.get(NAMESPACE_VARIABLE))
+        pod, credentials = self._start_pod(), Credentials(None)
+        query = urlencode({"command": ["python", "-c", _SERVER], "stdin": "true", "stdout": "true"}, doseq=True)
+        url = f"ws{credentials.server[4:]}{names.collection('Pod', self._api.namespace)}/{pod}/exec?{query}"
+        headers = {name.lower(): value for name, value in credentials.headers().items()}
+        try:
+            self._socket = create_websocket(credentials._configuration, url, headers)
+        # The library has a family of its own for each layer.
+        except Exception as error:
+            status = getattr(error, "status_code", None)
+            cause = "you may not use pods/exec" if status == 403 else f"exec failed ({status or type(error).__name__})"
+            raise self._error(cause) from None
+        self._socket.settimeout(_ANSWER_SECONDS)
+
+    def write(self, name: str, content: bytes) -> None:
+        self._ask("write", name, base64.b64encode(content).decode())
+
+    def create(self, name: str, content: bytes) -> bool:
+        return bool(self._ask("create", name, base64.b64encode(content).decode()))
+
+    def read(self, name: str) -> bytes | None:
+        return self.read_start(name, -1)
+
+    def read_start(self, name: str, size: int) -> bytes | None:
+        return None if (content := self._ask("read", name, size)) is None else base64.b64decode(content)
+
+    def remove(self, name: str) -> None:
+        self._ask("remove", name)
+
+    def each(self, read: Callable[[str], Result], names: Sequence[str]) -> list[Result]:
+        return [read(name) for name in names]
+
+    def list(self, folder: str = "") -> list[str]:
+        return self._ask("list", folder) or []
+
+    def _ask(self, verb: str, name: str, argument: object = None) -> Any:
+        from websocket import WebSocketException
+
+        request, line = json.dumps([verb, f"/mnt/store/{self._place.path}/{name}", argument]), bytearray()
+        try:
+            self._socket.send_binary(_STDIN + request.encode() + b"\n")
+            while not line.endswith(b"\n"):
+                if not (frame := self._socket.recv()):
+                    raise self._error("its pod has ended")
+                line += frame[1:] if frame[:1] == _STDOUT else b""
+        except (WebSocketException, OSError):
+            raise self._error("the connection to its pod broke") from None
+        answer, error = json.loads(line)
+        if error:
+            raise self._error(f"{name}: {error}")
+        return answer
+
+    def _start_pod(self) -> str:
+        api, claim, name = self._api, self._place.container, f"gpubench-store-{secrets.token_hex(4)}"
+        with ignoring(403):
+            if not api.find(f"/api/v1/namespaces/{api.namespace}/persistentvolumeclaims/{claim}"):
+                raise self._error(f"there is no such claim. Set {NAMESPACE_VARIABLE}, or switch the context")
+        # A ReadWriteOnce volume can be shared only on the node that has it.
+        running = api.items(names.collection("Pod", api.namespace), fieldSelector="status.phase=Running")
+        node = next((pod["spec"]["nodeName"] for pod in running if self._mounts(pod["spec"])), None)
+        launcher = self._launcher()
+        image = launcher["containers"][0]["image"] if launcher else STOCK_PYTHON
+        template = data_templates([MANIFESTS]).get_template("schedule/store-reader.yaml.j2")
+        text = template.render(name=name, labels=names.MANAGED_BY, claim=claim, node=node, image=image, like=launcher)
+        api.create(names.collection("Job", api.namespace), yaml.safe_load(text))
+        atexit.register(self._stop_pod, name)
+        deadline, trouble = time.monotonic() + _START_SECONDS, None
+        while time.monotonic() < deadline and not str(trouble).startswith(("ImagePullBackOff", "It exited")):
+            for pod in jobs.pods_of(api, name):
+                if "running" in jobs.launcher_state(pod):
+                    return str(pod["metadata"]["name"])
+                trouble = jobs.trouble_of(pod)
+            time.sleep(0.2)
+        raise self._error(f"the pod that mounts it did not start ({trouble or 'see `kubectl get events`'})")
+
+    def _stop_pod(self, name: str) -> None:
+        with contextlib.suppress(RunError):
+            self._api.delete(f"{names.collection('Job', self._api.namespace)}/{name}")
+
+    def _launcher(self) -> Json:
+        """The pod of a schedule that writes here. Its image can be pulled, and its user can read the files."""
+        with ignoring(403):
+            for each in self._api.items(
+                f"/apis/batch/v1/namespaces/{self._api.namespace}/cronjobs", labelSelector=LABEL
+            ):
+                if self._mounts(pod := each["spec"]["jobTemplate"]["spec"]["template"]["spec"]):
+                    return dict(pod)
+        return {}
+
+    def _mounts(self, pod: Json) -> bool:
+        claims = (each.get("persistentVolumeClaim", {}).get("claimName") for each in pod.get("volumes", ()))
+        return self._place.container in claims
+
+    def _error(self, cause: str) -> StoreError:
+        return StoreError(f"Cannot use the store {self._place} in {self._api.context}/{self._api.namespace}: {cause}.")

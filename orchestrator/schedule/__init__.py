@@ -1,0 +1,1 @@
+"""Runs a spec every night from a CronJob."""

@@ -1,0 +1,193 @@
+"""Creates, updates, lists, triggers and deletes schedules."""
+
+import contextlib
+import secrets
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from orchestrator.kubernetes.api import Api, ApiError, Json, ignoring
+from orchestrator.kubernetes.logs import log_path
+from orchestrator.kubernetes.objects import reference_to
+from orchestrator.kubernetes.plan import make_plan
+from orchestrator.kubernetes.preflight import survey_cluster
+from orchestrator.kubernetes.survey import Survey
+from orchestrator.progress import Progress
+from orchestrator.schedule import jobs
+from orchestrator.schedule.definition import LABEL, Definition, object_name
+from orchestrator.schedule.ledger import Ledger
+from orchestrator.schedule.render import STORE_ANNOTATION, cluster_wide_name, render_schedule
+from orchestrator.sweeps.axes import members_of
+from workload.contract.errors import ExitCode, UsageError, nearest
+from workload.contract.locations import Location
+from workload.contract.record import RunError
+
+_START_SECONDS = 600
+
+
+def find(api: Api, name: str) -> Json:
+    if (cron_job := _cron_jobs(api).get(name)) is None:
+        hint = nearest(name, known) if (known := _cron_jobs(api)) else "Name its place with --namespace or --context."
+        raise UsageError(f"No schedule {name!r} is in {api.context}/{api.namespace}. {hint}")
+    return cron_job
+
+
+def definition_of(api: Api, cron_job: Json) -> Definition:
+    first = _config_maps_of(cron_job["spec"]["jobTemplate"])[0]
+    return Definition.model_validate_json(api.get(_path(api, "ConfigMap", first))["data"]["schedule.json"])
+
+
+def install(api: Api, definition: Definition, progress: Progress, is_update: bool) -> None:
+    if not is_update and api.find(_path(api, "CronJob", definition.name)):
+        raise UsageError(f"The CronJob {definition.name} exists. Use `orchestrator schedule update`, or another name.")
+    specs, survey = [member.spec for member in members_of(definition.draft())], survey_cluster(api)
+    for spec in specs:
+        make_plan(spec, survey)
+    manifests, made = render_schedule(definition, api.namespace), []
+    _check_references(api, definition, Location.parse(specs[0].store or ""))
+    try:
+        for manifest in manifests:
+            try:
+                made += _apply(api, manifest)
+            except ApiError as error:
+                if error.status != 403 or not manifest["kind"].startswith("Cluster"):
+                    raise
+                if manifest["kind"] == "ClusterRoleBinding":
+                    for spec in specs:
+                        make_plan(spec, Survey(was_asked=True, groups=survey.groups))
+                    progress.say("Note: you may not bind a ClusterRole, so nights cannot say which nodes are free.")
+    except (RunError, UsageError) as error:
+        for path in made:
+            with contextlib.suppress(RunError):
+                api.delete(path)
+        if isinstance(error, ApiError) and error.status in (403, 422):
+            error.failure.advice = "A schedule needs the namespace's admin role. --dry-run prints all its objects."
+        raise
+    unfinished = [job for job in jobs.jobs_of(api, definition.name).values() if not jobs.ending_of(job)]
+    used = {name for job in (manifests[-1]["spec"]["jobTemplate"], *unfinished) for name in _config_maps_of(job)}
+    for each in _labelled(api, "ConfigMap", definition.name):
+        if each not in (*used, object_name(definition.name)):
+            api.delete(_path(api, "ConfigMap", each))
+
+
+def delete(api: Api, name: str) -> list[str]:
+    """Also what a half-made schedule left. The history stays in its store."""
+    kinds = ("CronJob", "ConfigMap", "RoleBinding", "Role", "ServiceAccount")
+    found = [(kind, each) for kind in kinds for each in _labelled(api, kind, name)]
+    if not found:
+        find(api, name)
+    for kind, each in found:
+        api.delete(_path(api, kind, each))
+    for kind in ("ClusterRoleBinding", "ClusterRole"):
+        with ignoring(403):
+            if api.find(path := _path(api, kind, each := cluster_wide_name(name, api.namespace))):
+                api.delete(path)
+                found.append((kind, each))
+    return [f"{kind.lower()}/{each}" for kind, each in found]
+
+
+def summaries(api: Api) -> Iterator[dict[str, Any]]:
+    for name, cron_job in _cron_jobs(api).items():
+        nights, last = Ledger(api, name).read().nights, None
+        if nights:
+            last = nights[-1].model_dump(mode="json") | {"outcome": nights[-1].outcome}
+        # A launcher that is stuck, or died, has left nothing in the ledger.
+        for job_name, job in list(jobs.jobs_of(api, name).items())[-1:]:
+            if not any(night.job == job_name and night.exit_code is not None for night in nights):
+                trouble = next(filter(None, map(jobs.trouble_of, jobs.pods_of(api, job_name))), None)
+                if trouble or (jobs.ending_of(job) or {}).get("type") == "Failed":
+                    outcome = f"launcher failed. {trouble or ''}".strip()
+                    last = {"job": job_name, "started_at": job["metadata"]["creationTimestamp"], "outcome": outcome}
+        yield {
+            "name": name,
+            "cron": cron_job["spec"]["schedule"],
+            "timezone": cron_job["spec"].get("timeZone"),
+            "suspended": bool(cron_job["spec"].get("suspend")),
+            "store": cron_job["metadata"]["annotations"][STORE_ANNOTATION],
+            "last_night": last,
+        }
+
+
+def trigger(api: Api, name: str) -> str:
+    cron_job = find(api, name)
+    if going_on := [job for job, data in jobs.jobs_of(api, name).items() if not jobs.ending_of(data)]:
+        raise UsageError(f"job/{going_on[0]} is still running, and nights never overlap. Wait, or delete that Job.")
+    template, job = cron_job["spec"]["jobTemplate"], f"{name}-m{secrets.token_hex(4)}"
+    manual = {"cronjob.kubernetes.io/instantiate": "manual"}
+    meta = template["metadata"] | {"name": job, "annotations": manual, "ownerReferences": [reference_to(cron_job)]}
+    api.create(_path(api, "Job"), {"apiVersion": "batch/v1", "kind": "Job", "metadata": meta, "spec": template["spec"]})
+    return job
+
+
+def wait_for(api: Api, job: str, progress: Progress) -> tuple[bytes, int]:
+    """The last launcher's log and exit code."""
+    began = time.monotonic()
+    while (data := api.find(_path(api, "Job", job))) and not jobs.ending_of(data):
+        pods = jobs.pods_of(api, job)
+        trouble = jobs.trouble_of(pods[-1]) if pods and jobs.is_alive(pods[-1]) else None
+        progress.status(trouble or f"Waiting for job/{job}")
+        if all(pod["status"].get("phase") == "Pending" for pod in pods) and time.monotonic() - began > _START_SECONDS:
+            raise RunError("LauncherFailed", trouble or "No launcher started.", f"See `kubectl describe job {job}`.")
+        time.sleep(1)
+    if not (pods := jobs.pods_of(api, job)):
+        raise RunError("LauncherKilled", f"The pods of job/{job} are gone.", "`orchestrator schedule list` says more.")
+    code = jobs.launcher_state(pods[-1]).get("terminated", {}).get("exitCode")
+    log = api.read(log_path(api, pods[-1]["metadata"]["name"]), container="launcher")
+    return log, code if code in list(ExitCode) else ExitCode.FAILED
+
+
+def _check_references(api: Api, definition: Definition, store: Location) -> None:
+    """What is missing would otherwise show at two in the morning."""
+    secret, _, key = (definition.webhook_secret or "").partition("/")
+    for flag, kind, name in (
+        ("--store", "PersistentVolumeClaim", store.container if store.scheme == "pvc" else None),
+        ("--launcher-service-account", "ServiceAccount", definition.launcher_service_account),
+        ("--webhook-secret", "Secret", secret),
+    ):
+        with ignoring(403):
+            if name and (found := api.find(_path(api, kind, name))) is None:
+                raise UsageError(f"{flag}: there is no {kind} {name} in {api.namespace}. Create it first.")
+            if name and found and kind == "Secret" and key not in (keys := found.get("data", {})):
+                raise UsageError(f"{flag}: the Secret {name} has no key {key}. {nearest(key, keys)}")
+
+
+def _apply(api: Api, manifest: Json) -> list[str]:
+    """Gives the object's path if it is new."""
+    kind, meta = manifest["kind"], manifest["metadata"]
+    if (live := api.find(path := _path(api, kind, meta["name"]))) is None:
+        api.create(_path(api, kind), manifest)
+        return [path]
+    if live["metadata"].get("labels", {}).get(LABEL) != meta["labels"][LABEL]:
+        raise UsageError(f"The {kind} {meta['name']} exists and is not this schedule's. Choose another name.")
+    if kind == "CronJob":
+        template = _replacing(live["spec"]["jobTemplate"], manifest["spec"]["jobTemplate"])
+        manifest = manifest | {"spec": manifest["spec"] | {"jobTemplate": template}}
+    if not manifest.get("immutable"):
+        api.patch(path, manifest)
+    return []
+
+
+def _replacing(old: Any, new: Any) -> Any:
+    """A merge patch after which nothing of the old is left."""
+    if not (isinstance(old, dict) and isinstance(new, dict)):
+        return new
+    return dict.fromkeys(old) | {key: _replacing(old.get(key), value) for key, value in new.items()}
+
+
+def _cron_jobs(api: Api) -> dict[str, Json]:
+    return {each["metadata"]["name"]: each for each in api.items(_path(api, "CronJob"), labelSelector=LABEL)}
+
+
+def _labelled(api: Api, kind: str, schedule: str) -> list[str]:
+    return [each["metadata"]["name"] for each in api.items(_path(api, kind), labelSelector=f"{LABEL}={schedule}")]
+
+
+def _config_maps_of(job: Json) -> list[str]:
+    (volume,) = (each for each in job["spec"]["template"]["spec"]["volumes"] if each["name"] == "schedule")
+    return [source["configMap"]["name"] for source in volume["projected"]["sources"]]
+
+
+def _path(api: Api, kind: str, name: str = "") -> str:
+    group = "/apis/rbac.authorization.k8s.io/v1" if "Role" in kind else "/apis/batch/v1" if "Job" in kind else "/api/v1"
+    scope = "" if kind.startswith("Cluster") else f"/namespaces/{api.namespace}"
+    return f"{group}{scope}/{kind.lower()}s/{name}".rstrip("/")

@@ -1,0 +1,176 @@
+"""One night, inside the launcher's pod: claim the slot, end what a dead launcher left, run, judge, tell."""
+
+import contextlib
+import os
+import time
+from dataclasses import replace
+from datetime import UTC, datetime
+from pathlib import Path
+
+from orchestrator import managing
+from orchestrator.campaign import Judged, carry_out, exit_code, judged
+from orchestrator.interrupts import Interrupts
+from orchestrator.kubernetes.api import Api, Json
+from orchestrator.launching import Session, keep
+from orchestrator.outcome import Outcome, ended
+from orchestrator.progress import Progress
+from orchestrator.results.store import Store
+from orchestrator.schedule import jobs, webhook
+from orchestrator.schedule.definition import Definition
+from orchestrator.schedule.ledger import Entries, Ledger, Night
+from orchestrator.schedule.render import STORE_MOUNT
+from orchestrator.schedule.shipping import with_shipped_files
+from orchestrator.sweeps.axes import members_of
+from workload.contract.errors import ExitCode, UsageError
+from workload.contract.handover import DISRUPTION_REASONS
+from workload.contract.locations import Location
+from workload.contract.record import Failure, Record, RunError, new_record, now
+from workload.contract.record_files import StoreError
+from workload.contract.summary import describe_failure, describe_suspect
+
+_FOLLOWS_FROM_A_DEAD_LAUNCHER = ("ResultsLost", "PodDeleted", *DISRUPTION_REASONS)
+_POLL_SECONDS = 2
+
+
+class Launcher:
+    def __init__(self, definition: Definition, code: Path, progress: Progress) -> None:
+        self._definition, self._progress, self._api = definition, progress, Api()
+        self._ledger, self._pod = Ledger(self._api, definition.name), os.environ["GPUBENCH_POD"]
+        members = members_of(definition.draft())
+        self._store = Location.parse(members[0].spec.store or "")
+        # Only the launcher writes to the store, so a ReadWriteOnce claim will do, and GPU pods need no access.
+        nightly = {"store": None, "check": True}
+        self.members = [replace(m, spec=with_shipped_files(m.spec, code).model_copy(update=nightly)) for m in members]
+
+    def run(self) -> tuple[list[Judged], int]:
+        if self._definition.webhook_secret and not os.environ.get(webhook.VARIABLE):
+            self._progress.say(f"Warning: there is no Secret {self._definition.webhook_secret}, so nobody is told.")
+        if (night := self._claim()) is None:
+            return [], ExitCode.SUCCESS
+        if night.exit_code is not None:
+            return [], night.exit_code
+        with Interrupts() as interrupts:
+            try:
+                folder = f"{STORE_MOUNT}/{self._store.path}" if self._store.scheme == "pvc" else str(self._store)
+                session = Session(Store(folder), self._progress, interrupts)
+                for earlier in self._unfinished(night):
+                    self._close(earlier, self._wind_up(earlier, session))
+                results = self._measure(night, session) if night.pod == self._pod else self._wind_up(night, session)
+            except (StoreError, RunError) as error:
+                unusable = Failure(reason="StoreUnusable", message=str(error))
+                results = [Judged(ended(new_record({}, {}), getattr(error, "failure", unusable)))]
+            return results, self._close(night, results)
+
+    def _claim(self) -> Night | None:
+        """None if this slot is not this Job's to run. A replacement gets its predecessor's night."""
+        name = os.environ["GPUBENCH_JOB"]
+
+        def claim(entries: Entries) -> Night:
+            listed = jobs.jobs_of(self._api, self._definition.name)
+            slot = jobs.slot_of(listed[name])
+            going_on = {job for job, data in listed.items() if not jobs.ending_of(data)}
+            rivals = [each for each in entries.nights if each.slot == slot]
+            rivals += [each for each in entries.nights if each.exit_code is None and each.job in going_on]
+            if not rivals:
+                entries.nights.append(Night(slot=slot, job=name, pod=self._pod, started_at=now()))
+            return rivals[0] if rivals else entries.nights[-1]
+
+        while (night := self._ledger.change(claim)).job == name:
+            others = (pod for pod in jobs.pods_of(self._api, name) if pod["metadata"]["name"] == night.pod)
+            if night.pod == self._pod or night.exit_code is not None or not any(map(jobs.is_alive, others)):
+                return night
+            time.sleep(_POLL_SECONDS)
+        why = "is still running" if night.exit_code is None else "has already run this slot"
+        self._progress.say(f"Skipped: job/{night.job} {why}.")
+        return None
+
+    def _unfinished(self, own: Night) -> list[Night]:
+        """Earlier nights whose launchers never answered, with those that never even started."""
+        nights = self._ledger.read().nights
+        found = [night for night in nights if night.exit_code is None and night.slot != own.slot]
+        for name, job in jobs.jobs_of(self._api, self._definition.name).items():
+            has_failed = (jobs.ending_of(job) or {}).get("type") == "Failed"
+            if has_failed and all(night.slot != jobs.slot_of(job) for night in nights):
+                began = datetime.fromisoformat(job["metadata"]["creationTimestamp"])
+                found.append(Night(slot=jobs.slot_of(job), job=name, pod="", started_at=began))
+        return found
+
+    def _tag(self, night: Night) -> Json:
+        return {"name": self._definition.name, "slot": night.slot}
+
+    def _measure(self, night: Night, session: Session) -> list[Judged]:
+        entries, revision = self._ledger.read(), os.environ["GPUBENCH_REVISION"]
+        images = entries.images if entries.revision == revision else {}
+        owner = {"apiVersion": "v1", "kind": "Pod", "name": self._pod, "uid": os.environ["GPUBENCH_POD_UID"]}
+        session = replace(session, tags={"schedule": self._tag(night)}, owner=owner, pinned_images=images)
+        try:
+            results = carry_out(self.members, session)
+        except UsageError as error:
+            return [self._failed(night, Failure(reason="Refused", message=str(error)), session)]
+
+        def pin(entries: Entries) -> None:
+            entries.revision, entries.images = revision, digests_of([each.record for each in results]) | images
+
+        with contextlib.suppress(RunError):
+            self._ledger.change(pin)
+        return results
+
+    def _wind_up(self, night: Night, session: Session) -> list[Judged]:
+        """Cancels the night's runs, keeping what they have measured."""
+        causes = list(filter(None, map(jobs.trouble_of, jobs.pods_of(self._api, night.job))))
+        job = jobs.jobs_of(self._api, self._definition.name).get(night.job, {})
+        cause = causes[0] if causes else (jobs.ending_of(job) or {}).get("message", "Its pod was deleted.")
+        failure = Failure(
+            reason="LauncherKilled" if night.pod else "LauncherFailed",
+            message=f"The launcher of job/{night.job} {'died during the night' if night.pod else 'never ran'}. {cause}",
+            advice=f"See `kubectl describe job {night.job}`. `orchestrator schedule trigger` runs the night again.",
+        )
+
+        def amend(record: Record) -> Record:
+            follows = record.failure and record.failure.reason in _FOLLOWS_FROM_A_DEAD_LAUNCHER
+            return record.model_copy(update={"status": "failed", "failure": failure}) if follows else record
+
+        results, store, since = [], session.store, f"{night.started_at.astimezone(UTC):%Y%m%d-%H%M%S}"
+        for run_id in (each for each in store.run_ids() if each >= since):
+            if (launch := store.launch(run_id)) and launch.opening.environment.get("schedule") == self._tag(night):
+                record = managing.attach(run_id, managing.Where(), replace(session, amend=amend), cancel=True)
+                results.append(judged(record, store, check=record.status == "succeeded"))
+        is_cut_short = len(results) < len(self.members) or self.members[0].spec.accept
+        if is_cut_short and all(each.record.status == "succeeded" for each in results):
+            results.append(self._failed(night, failure, session))
+        return results
+
+    def _failed(self, night: Night, failure: Failure, session: Session) -> Judged:
+        opening = new_record(
+            self.members[0].spec.for_record(), {"launcher": "kubernetes", "schedule": self._tag(night)}
+        )
+        return Judged(keep(Outcome(ended(opening, failure)), session))
+
+    def _close(self, night: Night, results: list[Judged]) -> int:
+        night.exit_code, night.runs = int(exit_code(results)), [each.record.run_id for each in results]
+        if night.exit_code:
+            name = f"{self._api.namespace}/{self._definition.name}"
+            details = [_trouble(each) for each in results if each.exit_code]
+            webhook.notify(f"gpubench schedule {name}: {night.outcome} ({night.slot})", "\n\n".join(details))
+        self._ledger.note(night)
+        return night.exit_code
+
+
+def digests_of(records: list[Record]) -> dict[str, str]:
+    """By tag. An image that was loaded onto the nodes has no digest that its registry would know."""
+    found = {}
+    for record in records:
+        image, pulled = (str(record.environment.get(key, "")) for key in ("image", "image_id"))
+        pulled = pulled.rpartition("://")[2]
+        repository, has_digest, _ = pulled.partition("@sha256:")
+        named = image if "/" in image.rpartition(":")[2] or ":" not in image else image.rpartition(":")[0]
+        if record.status == "succeeded" and has_digest and f"/{repository}".endswith(f"/{named}"):
+            found[image] = pulled
+    return found
+
+
+def _trouble(result: Judged) -> str:
+    record = result.record
+    failures = [describe_failure(record.failure)] if record.failure else []
+    parts = [*failures, *result.judgements(), *map(describe_suspect, record.suspects)]
+    return "\n".join([f"Run {record.run_id} {record.status}", *parts])

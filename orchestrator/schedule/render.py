@@ -1,0 +1,118 @@
+"""A schedule as Kubernetes objects."""
+
+import base64
+import hashlib
+import math
+import re
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+import yaml
+
+from orchestrator.kubernetes import names
+from orchestrator.kubernetes.machines import MANIFESTS
+from orchestrator.kubernetes.patching import merge
+from orchestrator.kubernetes.render import Manifest, data_templates
+from orchestrator.schedule import webhook
+from orchestrator.schedule.definition import LABEL, Definition, object_name
+from orchestrator.schedule.shipping import archive_parts
+from orchestrator.spec import LaunchSpec
+from orchestrator.sweeps.axes import members_of
+from workload.contract.errors import UsageError
+from workload.contract.locations import Location
+
+STORE_ANNOTATION, STORE_MOUNT = "gpubench/store", "/mnt/store"
+_NON_ROOT_USER = 65532
+_LAUNCHER_VARIABLES = re.compile(r"(PIP|UV)_\w+|STORAGE_EMULATOR_HOST|NO_GCE_CHECK")
+_MARGIN_SECONDS = 900
+_QUEUE_SECONDS = 86_400
+# The run itself, and rounds of pairs against the pass mark.
+_RUNS_OF_ACCEPTANCE = 4
+
+
+def render_schedule(definition: Definition, namespace: str) -> list[Manifest]:
+    """The CronJob comes last, so that all it needs is there when it fires."""
+    specs = [member.spec for member in members_of(definition.draft())]
+    spec, store = specs[0], _store_of(specs[0])
+    texts = {
+        "schedule.json": definition.model_dump_json(indent=2),
+        "start.py": Path(__file__).with_name("start.py").read_text(),
+    }
+    parts = [base64.b64encode(part).decode() for part in archive_parts(specs)]
+    revision = hashlib.sha256("".join([*texts.values(), *parts]).encode()).hexdigest()[:10]
+    name, settings = object_name(definition.name), spec.cluster
+    contents = [{"data": texts}, *({"binaryData": {f"part-{n:03}": part}} for n, part in enumerate(parts))]
+    text = (
+        data_templates([MANIFESTS])
+        .get_template("schedule/objects.yaml.j2")
+        .render(
+            schedule=definition,
+            cluster=settings,
+            name=name,
+            cluster_wide_name=cluster_wide_name(definition.name, namespace),
+            namespace=namespace,
+            labels=settings.labels | names.MANAGED_BY | {LABEL: definition.name},
+            account=definition.launcher_service_account or name,
+            rules=_rules(spec),
+            contents={f"{name}.{revision}.{n}": content for n, content in enumerate(contents)},
+            annotations={STORE_ANNOTATION: str(store)},
+            claim=store.container if store.scheme == "pvc" else None,
+            store_mount=STORE_MOUNT,
+            user=_NON_ROOT_USER if settings.run_as_user is None else settings.run_as_user,
+            env=_variables(definition, spec, revision),
+            deadline_seconds=math.ceil(sum(map(_longest_seconds, specs)) + _MARGIN_SECONDS),
+        )
+    )
+    manifests: list[Manifest] = list(yaml.safe_load_all(text))
+    job = manifests[-1]["spec"]["jobTemplate"]["spec"]
+    job["template"] = merge(job["template"], definition.launcher_patch)
+    return manifests
+
+
+def cluster_wide_name(schedule: str, namespace: str) -> str:
+    return f"gpubench:{namespace}:{schedule}"
+
+
+def _store_of(spec: LaunchSpec) -> Location:
+    if spec.local:
+        raise UsageError("local: a schedule runs on a cluster. Drop it, or call `orchestrator launch` from cron.")
+    if spec.store is None or (store := Location.parse(spec.store)).scheme not in ("gs", "pvc"):
+        raise UsageError("--store: a schedule's history must outlive its pod. Give gs://BUCKET/PREFIX or pvc://CLAIM.")
+    return store
+
+
+def _longest_seconds(spec: LaunchSpec) -> float:
+    one = spec.start_timeout + spec.timeout + _MARGIN_SECONDS + (_QUEUE_SECONDS if spec.cluster.queue else 0)
+    return one * (_RUNS_OF_ACCEPTANCE if spec.accept else 1)
+
+
+def _rules(spec: LaunchSpec) -> dict[str, list[dict[str, Any]]]:
+    """A launcher's own roles, by kind, without what only `clean`, --keep and --queue use."""
+    roles = {role["kind"]: role["rules"] for role in yaml.safe_load_all((MANIFESTS / "rbac.yaml").read_text())}
+    for rule in roles["Role"]:
+        if "configmaps" in rule["resources"]:
+            rule["verbs"] = ["create"]
+        rule["verbs"] = [verb for verb in rule["verbs"] if verb != "patch" or spec.keep]
+    roles["Role"] = [rule for rule in roles["Role"] if spec.cluster.queue or rule["apiGroups"] != [names.KUEUE_GROUP]]
+    return roles
+
+
+def _variables(definition: Definition, spec: LaunchSpec, revision: str) -> list[dict[str, Any]]:
+    settings = spec.cluster
+    plain = {"GPUBENCH_SCHEDULE": definition.name, "GPUBENCH_REVISION": revision, "HOME": "/work", "TMPDIR": "/work"}
+    if index := settings.pip_index_url:
+        plain["PIP_INDEX_URL"] = index
+        if index.startswith("http:"):
+            plain["PIP_TRUSTED_HOST"] = urlsplit(index).netloc
+    plain |= {name: value for name, value in settings.env.items() if _LAUNCHER_VARIABLES.fullmatch(name)}
+    sources: dict[str, Any] = {name: {"value": value.replace("$", "$$")} for name, value in plain.items()}
+    secrets = {name: place for name, place in settings.secret_env.items() if _LAUNCHER_VARIABLES.fullmatch(name)}
+    for name, place in (secrets | {webhook.VARIABLE: definition.webhook_secret or ""}).items():
+        if place:
+            # A webhook's missing Secret must not cost the night.
+            key = dict(zip(("name", "key"), place.split("/"), strict=True)) | {"optional": name == webhook.VARIABLE}
+            sources[name] = {"valueFrom": {"secretKeyRef": key}}
+    for name, path in (("POD", "name"), ("POD_UID", "uid"), ("JOB", "labels['job-name']")):
+        sources[f"GPUBENCH_{name}"] = {"valueFrom": {"fieldRef": {"fieldPath": f"metadata.{path}"}}}
+    return [{"name": name, **source} for name, source in sources.items()]

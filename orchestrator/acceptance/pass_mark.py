@@ -64,9 +64,11 @@ def try_nodes(nodes: list[str], mark: float, run_pairs: Callable[[list[Pair]], l
     deciding = {node: trial for trial in trials for node in trial.pair}
     proven = [node for node, trial in deciding.items() if trial.reaches(mark)]
     doubtful = [node for node in nodes if node not in proven]
-    if not proven and len(nodes) > 2:
+    for turn in {2: (), 3: (1, 2)}.get(len(nodes), (1,)):
+        if proven:
+            break
         # Every pair may have had one bad node. Other partners can show that, and give the odd node its turn.
-        turned = [*nodes[1:], nodes[0]]
+        turned = [*nodes[turn:], *nodes[:turn]]
         for trial in run_pairs(list(zip(turned[::2], turned[1::2], strict=False))):
             deciding |= dict.fromkeys(trial.pair, trial)
         proven = [node for node, trial in deciding.items() if trial.reaches(mark)]
@@ -90,7 +92,7 @@ def pair_spec(spec: LaunchSpec, record: Record, pair: Pair) -> LaunchSpec:
 def launch_pairs(pairs: list[Pair], spec: LaunchSpec, record: Record, session: Session) -> list[Trial]:
     """Pairs share no node, so many run at once. Once one is cancelled, no more are started."""
     tags = {key: value for key, value in session.tags.items() if key != "sweep"} | {"pass_mark_for": record.run_id}
-    own, trials = replace(session, tags=tags, amend=None), []
+    own, trials = replace(session, tags=tags, amend=None), list[Trial]()
     for first in range(0, len(pairs), _PAIRS_AT_ONCE):
         wave = pairs[first : first + _PAIRS_AT_ONCE]
         started = [submit(pair_spec(spec, record, pair), own) for pair in wave]

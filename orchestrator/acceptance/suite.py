@@ -15,7 +15,8 @@ def select(draft: SpecDraft, typed: Sequence[str]) -> None:
     """As `SpecDraft.select`. Options that the file gives the suite's benchmarks stand."""
     names = [benchmark_name(name) for each in typed for name in each.split(",")] or draft.benchmark_names
     if _NAME not in names:
-        return draft.select(typed)
+        draft.select(typed)
+        return
     draft.select([each for name in names for each in (_SUITE if name == _NAME else [name])])
     draft.put((_NAME,), True, _NAME)
     entries = draft.data["benchmarks"]
@@ -23,4 +24,4 @@ def select(draft: SpecDraft, typed: Sequence[str]) -> None:
     in_node = next((entry for entry in collectives if entry.get("scope") in (None, "within-nodes")), None)
     if in_node is None:
         entries.append(in_node := {"name": "collectives"})
-    return in_node.update({key: value for key, value in _IN_NODE.items() if key not in map(key_name, in_node)})
+    in_node.update({key: value for key, value in _IN_NODE.items() if key not in map(key_name, in_node)})

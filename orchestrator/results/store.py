@@ -20,6 +20,7 @@ from workload.contract.record_files import (
     FINAL_RECORD,
     RANK_0_RECORD,
     STORE_VARIABLE,
+    Files,
     StoreError,
     check_writable,
     open_files,

@@ -42,7 +42,7 @@ def trouble_of(pod: Json) -> str | None:
         last = ended.get("message", "").strip().rpartition("\n")[2]
         return f"It exited with code {ended['exitCode']} ({ended.get('reason')}). Its last words: {last or 'none'}"
     unmet = (each for each in pod["status"].get("conditions", ()) if each.get("reason") == "Unschedulable")
-    waiting = state.get("waiting") or next(unmet, {})
+    waiting: Json = state.get("waiting") or next(unmet, {})
     return f"{waiting.get('reason')}: {waiting['message']}" if waiting.get("message") else None
 
 

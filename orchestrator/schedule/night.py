@@ -48,7 +48,8 @@ class Launcher:
         if (night := self._claim()) is None:
             return [], ExitCode.SUCCESS
         if night.exit_code is not None:
-            return [], night.exit_code
+            # The Job would go on replacing a launcher that exits as interrupted.
+            return [], ExitCode.FAILED if night.exit_code == ExitCode.INTERRUPTED else night.exit_code
         with Interrupts() as interrupts:
             try:
                 folder = f"{STORE_MOUNT}/{self._store.path}" if self._store.scheme == "pvc" else str(self._store)

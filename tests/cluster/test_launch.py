@@ -103,7 +103,7 @@ def test_text_secrets_limits_and_a_claim_reach_the_pods(user, cluster):
     assert not {node["name"] for node in environment["nodes"]} & set(cluster.nodes[:2])
     assert (environment["cpus"], environment["threads_per_process"]) == (1.5, 1)
     assert (
-        "[rank 0] [redacted] [redacted]" in user.commands.orchestrator("logs", "--store", "pvc://data/results").stdout
+        "[rank 0] [redacted] [redacted]" in user.commands.orchestrator("logs", env={"ORCHESTRATOR_STORE": None}).stdout
     )
     written = json.loads((folder / "results" / run.record["run_id"] / "rank0.json").read_text())
     assert written["measurements"] == run.record["measurements"] != []

@@ -10,7 +10,11 @@ def main() -> None:
 
     gc.freeze()
     gc.enable()
-    command_line.main()
+    try:
+        command_line.main()
+    finally:
+        # Spares the last collection, of a process that is about to end.
+        gc.freeze()
 
 
 if __name__ == "__main__":

@@ -15,6 +15,7 @@ from orchestrator.kubernetes.patching import merge
 from orchestrator.kubernetes.plan import CODE_FOLDER, SCRATCH_FOLDER, Plan
 from workload.contract import handover
 from workload.contract.errors import UsageError
+from workload.contract.version import exact_version
 
 Manifest = dict[str, Any]
 # In pure Python, writing the shipped code alone takes most of a second.
@@ -88,6 +89,14 @@ class _Templates:
         if not isinstance(manifest, dict):
             raise UsageError(f"The template {file} must give lines of `key: value`.")
         return manifest
+
+
+def _compiled_templates() -> jinja2.BytecodeCache | None:
+    """Compiling is a tenth of a dry run. Jinja keeps the results in a private temporary folder, if there can be one."""
+    try:
+        return jinja2.FileSystemBytecodeCache(pattern=f"gpubench-{exact_version()}-%s.cache")
+    except (RuntimeError, OSError):
+        return None
 
 
 def _as_data(value: Any) -> str:

@@ -15,7 +15,7 @@ from orchestrator.kubernetes.patching import merge
 from orchestrator.kubernetes.plan import CODE_FOLDER, SCRATCH_FOLDER, Plan
 from workload.contract import handover
 from workload.contract.errors import UsageError
-from workload.contract.version import exact_version
+from workload.contract.version import VERSION
 
 Manifest = dict[str, Any]
 # In pure Python, writing the shipped code alone takes most of a second.
@@ -59,6 +59,7 @@ def data_templates(folders: list[Path]) -> jinja2.Environment:
         loader=jinja2.FileSystemLoader(folders),
         undefined=jinja2.StrictUndefined,
         finalize=_as_data,
+        bytecode_cache=_compiled_templates(),
         trim_blocks=True,
         lstrip_blocks=True,
     )
@@ -94,7 +95,7 @@ class _Templates:
 def _compiled_templates() -> jinja2.BytecodeCache | None:
     """Compiling is a tenth of a dry run. Jinja keeps the results in a private temporary folder, if there can be one."""
     try:
-        return jinja2.FileSystemBytecodeCache(pattern=f"gpubench-{exact_version()}-%s.cache")
+        return jinja2.FileSystemBytecodeCache(pattern=f"gpubench-{VERSION}-%s.cache")
     except (RuntimeError, OSError):
         return None
 

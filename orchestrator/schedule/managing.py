@@ -29,7 +29,8 @@ def find(api: Api, name: str) -> Json:
     if (cron_job := _cron_jobs(api).get(name)) is None:
         hint = nearest(name, known) if (known := _cron_jobs(api)) else "Name its place with --namespace or --context."
         raise UsageError(f"No schedule {name!r} is in {api.context}/{api.namespace}. {hint}")
-    return cron_job
+    # The items of a list do not say what they are.
+    return cron_job | {"apiVersion": "batch/v1", "kind": "CronJob"}
 
 
 def definition_of(api: Api, cron_job: Json) -> Definition:

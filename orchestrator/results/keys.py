@@ -63,7 +63,12 @@ def keyed(record: Record) -> dict[Key, Measurement]:
 
 
 def params_key(params: Params) -> str:
-    return repr(sorted(params.items()))
+    return repr(sorted((name, _whole(value)) for name, value in params.items()))
+
+
+def _whole(value: object) -> object:
+    """A record that went through another tool may say 32.0 for 32."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def setup_of(spec: Mapping[str, Any], environment: Mapping[str, Any]) -> Setup:
@@ -72,8 +77,8 @@ def setup_of(spec: Mapping[str, Any], environment: Mapping[str, Any]) -> Setup:
     swept = as_mapping(as_mapping(environment.get("sweep")).get("values"))
     machine = environment.get("machine", "")
     return Setup(
-        str(nodes),
-        str(environment.get("world_size", "")),
+        str(_whole(nodes)),
+        str(_whole(environment.get("world_size", ""))),
         str(environment.get("device", "")),
         str(environment.get("device_model", "")),
         str(environment.get("backend", "")),

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable
 
 import platformdirs
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, ValidationError
 from pydantic_core import from_json
 
 from orchestrator.outcome import Outcome
@@ -179,5 +179,8 @@ def parse_record(content: bytes, where: str) -> Record:
         if data["schema_version"] > SCHEMA_VERSION:
             raise UnreadableRecordError(f"{where} is from a newer release (format {data['schema_version']}). Upgrade.")
         return Record.model_validate(data)
+    except ValidationError as error:
+        field = ".".join(map(str, error.errors()[0]["loc"]))
+        raise UnreadableRecordError(f"{where} is damaged: {field}: {error.errors()[0]['msg']}.") from None
     except (ValueError, TypeError, KeyError, RecursionError):
         raise UnreadableRecordError(f"{where} is damaged: it is not a whole result record.") from None

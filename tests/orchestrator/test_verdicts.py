@@ -77,6 +77,11 @@ def test_storage_is_part_of_the_key_only_where_it_is_measured(tmp_path, store):
         assert {each.measurement.benchmark for each in judge(run(6, 2, storage), store).regressions} == worse
 
 
+def test_whole_numbers_with_a_point_are_the_same_key(tmp_path, store):
+    put(tmp_path, *nights([1] * 6))
+    assert judge(night(6, timed(2, algorithm="native", bytes=1e8), world_size=32.0), store).has_regression
+
+
 def test_a_freak_night_neither_hides_a_regression_nor_makes_one(tmp_path, store):
     for freak, place in ((5, 12), (5, 29), (0.2, 0), (0.2, 29)):
         put(tmp_path, *nights([freak if number == place else 1 for number in range(30)]))

@@ -26,8 +26,8 @@ def summarize(record: Record) -> str:
     names = [each.benchmark for each in record.measurements] + [each.benchmark for each in record.absent]
     for name in dict.fromkeys(names):
         sections.append(_benchmark_section(record, name))
-    if record.measurements:
-        sections.append("Medians of the slowest rank's times, ± half their range. Results were checked.")
+    if record.measurements and record.environment.get("launcher") != "nccl-tests":
+        sections.append("Medians of the slowest rank's times, ± half their range.")
     sections += [f"Note: {notice}" for notice in record.notices]
     sections += map(describe_suspect, record.suspects)
     failures = [outcome.failure for outcome in record.benchmarks if outcome.failure != record.failure]

@@ -50,10 +50,7 @@ def _plotly_js() -> str:
     """Only the package's copy of plotly.js is used, so the package is not imported."""
     package = importlib.util.find_spec("plotly")
     if package is None or package.origin is None:
-        raise UsageError(
-            "The report is drawn with plotly, which is not installed. Run `pip install plotly`, or install "
-            "gpubench with its `report` extra."
-        )
+        raise UsageError("The report is drawn with plotly, which is not installed. Run `pip install plotly`.")
     return (
         (Path(package.origin).parent / "package_data" / "plotly.min.js")
         .read_text("utf-8")

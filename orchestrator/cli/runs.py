@@ -7,7 +7,8 @@ from typing import Annotated
 import typer
 
 from orchestrator.cli import flags
-from orchestrator.cli.terminal import Notes, finish_with, live_progress, print_record
+from orchestrator.cli.launch import finish_judged
+from orchestrator.cli.terminal import Notes, live_progress, print_record
 from workload.contract.errors import UsageError
 from workload.contract.framing import is_frame
 from workload.contract.summary import printable
@@ -50,6 +51,11 @@ def show(run: flags.Run = "latest", store: flags.Store = None, as_json: flags.Js
     if (record := opened.record(run_id := opened.find(run))) is None:
         raise UsageError(f"Run {run_id} has not been collected. `orchestrator attach {run_id}` does that.")
     print_record(record, as_json)
+    if not as_json and record.model_extra:
+        from orchestrator.campaign import Judged
+
+        for judgement in Judged(record).judgements():
+            print(f"\n{judgement}")
 
 
 def logs(
@@ -88,10 +94,11 @@ def attach(
     Example: orchestrator attach 20261225-0200
     """
     from orchestrator import launching, managing
+    from orchestrator.campaign import Judged
 
     with live_progress() as progress, launching.open_session(store, progress) as session:
         record = managing.attach(run, managing.Where(context, namespace), session)
-    finish_with(record, as_json)
+    finish_judged([Judged(record)], as_json)
 
 
 def cancel(

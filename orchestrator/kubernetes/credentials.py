@@ -28,12 +28,12 @@ class Credentials:
 
     @property
     def server(self) -> str:
-        return str(self._configuration.host).rstrip("/")
+        return str(self.configuration.host).rstrip("/")
 
     def headers(self) -> dict[str, str]:
         """Renews a token that is about to expire."""
         with self._lock:
-            settings = _in_time(self._configuration.auth_settings)
+            settings = _in_time(self.configuration.auth_settings)
         return {each["key"]: each["value"] for each in settings.values() if each["value"]}
 
     def reload(self) -> None:
@@ -46,7 +46,7 @@ class Credentials:
         configuration.connection_pool_maxsize = _CONNECTIONS
         with self._lock:
             _in_time(lambda: self._load(configuration))
-            self._configuration = configuration
+            self.configuration = configuration
             self.pool: urllib3.PoolManager = RESTClientObject(configuration).pool_manager
         if not configuration.verify_ssl:
             urllib3.disable_warnings(urllib3.exceptions.InsecureRequestWarning)

@@ -67,7 +67,7 @@ class ClaimFiles:
         url = f"ws{credentials.server[4:]}{names.collection('Pod', self._api.namespace)}/{pod}/exec?{query}"
         headers = {name.lower(): value for name, value in credentials.headers().items()}
         try:
-            self._socket = create_websocket(credentials._configuration, url, headers)
+            self._socket = create_websocket(credentials.configuration, url, headers)
         # The library has a family of its own for each layer.
         except Exception as error:
             status = getattr(error, "status_code", None)

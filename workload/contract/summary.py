@@ -7,6 +7,7 @@ from workload.contract.events import BenchmarkEnded, Event, Measured, Noticed, P
 from workload.contract.record import Failure, Measurement, Params, Record, Suspect
 from workload.contract.units import counted, format_duration, format_size, format_time, three_digits
 
+_STRAGGLER_RATIO = 1.5
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _SINGLE_CALLS = "single calls"
 _MOST_NODES_IN_MATRIX = 12
@@ -124,11 +125,18 @@ def _measurement_table(measurements: list[Measurement]) -> str:
         if calls := each.details.get("single_calls"):
             rows[-1][1][_SINGLE_CALLS] = f"{format_time(calls['min'])} to {format_time(calls['max'])}"
     metrics = sorted(dict.fromkeys(name for _, values in rows for name in values), key=_SINGLE_CALLS.__eq__)
-    body = [
-        [*(_param(key, params.get(key, "-")) for key in keys), *(values.get(metric, "-") for metric in metrics)]
-        for params, values in rows
-    ]
-    return table([[*keys, *metrics], *body], indent="  ")
+    # Side by side, saves and loads are wider than a terminal.
+    loads = [metric for metric in metrics if metric.startswith("load_")]
+    tables = []
+    for shown in filter(None, ([metric for metric in metrics if metric not in loads], loads)):
+        body = [
+            [*(_param(key, params.get(key, "-")) for key in keys), *(values.get(metric, "-") for metric in shown)]
+            for params, values in rows
+            if values.keys() & shown
+        ]
+        headings = ["per_node" if metric.endswith("_per_node") else metric for metric in shown]
+        tables.append(table([[*keys, *headings], *body], indent="  "))
+    return "\n".join(tables)
 
 
 def _pair_matrix(record: Record, measurement: Measurement) -> str | None:
@@ -164,6 +172,11 @@ def _value(measurement: Measurement) -> str:
 def _remarks(measurement: Measurement) -> list[str]:
     details = measurement.details
     remarks = [f"Storage: {details['storage']['description']}"] if "storage" in details else []
+    if measurement.metric in ("save_time", "load_time") and details.get("slowest_rank") is not None:
+        spread = measurement.value / details["mean_over_ranks"] if details.get("mean_over_ranks") else 1
+        if spread > _STRAGGLER_RATIO:
+            which = f"{next(iter(measurement.params.values()))} {measurement.metric}"
+            remarks.append(f"Slowest in {which}: rank {details['slowest_rank']}, at {spread:.1f} times the ranks' mean")
     for quality in ("durable", "cold"):
         if details.get(quality) is False:
             remarks.append(f"NOT {quality.upper()}: {details[f'why_not_{quality}']}")

@@ -11,6 +11,7 @@ from orchestrator.kubernetes.render import render
 from orchestrator.kubernetes.survey import Survey
 from orchestrator.kubernetes.user_code import MOST_BYTES
 from orchestrator.spec import build_spec
+from workload.contract.benchmarks import BENCHMARKS
 from workload.contract.errors import UsageError
 
 FILES = {
@@ -56,7 +57,7 @@ def test_a_folder_travels_without_hidden_files_and_environments():
 
 
 def test_past_the_limit_it_points_to_an_image(project):
-    assert len(code_archive()) + MOST_BYTES < 2**20
+    assert len(code_archive(build_spec(benchmarks=list(BENCHMARKS)).benchmarks)) + MOST_BYTES < 2**20
     (project / "run/aeparams.pt").write_bytes(random.Random(0).randbytes(MOST_BYTES))
     with pytest.raises(UsageError, match=r"aeparams\.pt \(700 KiB\).*--image"):
         plan_for()

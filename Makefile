@@ -4,13 +4,16 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest
 
-.PHONY: demo test test-quick test-gpu check cluster-up cluster-down
+.PHONY: demo test test-long test-quick test-gpu check cluster-up cluster-down
 
 demo: $(VENV)/workload.installed
 	$(BIN)/orchestrator launch --local --nodes 2
 
 test: $(VENV)/dev.installed
 	$(BIN)/python -m tests.run_all
+
+test-long: $(VENV)/dev.installed
+	$(BIN)/python -m tests.run_all long
 
 test-quick: $(VENV)/dev.installed
 	$(PYTEST) -n 2 tests/contract tests/orchestrator

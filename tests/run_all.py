@@ -1,4 +1,4 @@
-"""`make test`: every test, in three rounds that suit two cores."""
+"""`make test`, in three rounds that suit two cores. An argument selects tests by their marks."""
 
 import contextlib
 import os
@@ -9,11 +9,12 @@ from concurrent.futures import ThreadPoolExecutor
 from tests.testbed import bed
 from tests.testbed.commands import UnavailableError
 
+_SELECTED = sys.argv[1] if sys.argv[1:] else "not long"
 _NO_TESTS_SELECTED = 5
 
 
 def _pytest(marks, *sharing):
-    command = [sys.executable, "-m", "pytest", "-q", "--durations=5", "-m", marks, *sharing]
+    command = [sys.executable, "-m", "pytest", "-q", "--durations=5", "-m", f"({marks}) and ({_SELECTED})", *sharing]
     return subprocess.run(command, check=False).returncode in (0, _NO_TESTS_SELECTED)
 
 

@@ -128,6 +128,7 @@ def test_a_launch_meets_an_imitation_of_autopilot(user, cluster):
 
 
 @pytest.mark.disruptive
+@pytest.mark.long
 def test_a_late_node_is_waited_for_while_an_autoscaler_is_at_work(user, cluster):
     with labelled(cluster, cluster.nodes[:1], "pool", "growing"):
         run = user.start(

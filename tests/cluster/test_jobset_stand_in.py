@@ -103,6 +103,8 @@ def test_a_job_that_is_refused_shows_only_as_an_event(cluster, namespace, jobset
     assert "conditions" not in cluster.get("jobset", "run", namespace)["status"]
 
 
+@pytest.mark.long
+@pytest.mark.disruptive
 def test_jobset_can_be_taken_away_and_then_works_again_down_to_its_ttl(cluster, namespace, jobset):
     with cluster.without_jobset():
         assert "jobset" not in cluster.kubectl("api-versions").stdout

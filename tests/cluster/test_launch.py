@@ -138,6 +138,7 @@ def test_the_image_runs_as_a_lone_container(cluster):
 
 
 @pytest.mark.timeout(900)
+@pytest.mark.long
 def test_the_orchestrator_image_renders_a_launch_from_its_wheel(cluster):
     done = cluster.run_container(cluster.orchestrator_image, ["launch", "--machine", "a4", "--nodes", "2", "--dry-run"])
     assert [each["kind"] for each in yaml.safe_load_all(done.stdout)] == ["Job", "Service", "ConfigMap"]

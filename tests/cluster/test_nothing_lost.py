@@ -119,6 +119,7 @@ def test_a_log_that_is_really_lost_gives_a_failed_record(user):
 
 
 @pytest.mark.disruptive
+@pytest.mark.long
 def test_twenty_launches_at_once_do_not_collide_and_clean_removes_only_them(user):
     user.kubectl("create", "configmap", "bench-mine")
     user.kubectl("create", "job", "bench-mine", "--image=absent")

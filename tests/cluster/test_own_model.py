@@ -4,6 +4,8 @@ import gzip
 import json
 import shutil
 
+import pytest
+
 from tests.commands import ROOT, find
 
 SHORT = {"name": "train-step", "warmup_steps": 1, "num_steps": 2}
@@ -17,6 +19,7 @@ class Broken(Train):
 """
 
 
+@pytest.mark.long
 def test_files_packages_and_volumes_reach_the_pods_and_traces_come_back(user, cluster):
     import torch
 

@@ -14,6 +14,7 @@ thresholds:
 """
 
 
+@pytest.mark.long
 def test_a_missed_threshold_fails_its_nodes_and_exits_3_and_resuming_measures_nothing_again(commands):
     (commands.folder / "spec.yaml").write_text(SPEC)
     sweep = commands.orchestrator("launch", "-f", "spec.yaml", "--check", "--json", exit_code=3)

@@ -44,7 +44,9 @@ def pid(name):
 
 def _parse_stat(text):
     fields = text.rpartition(")")[2].split()
-    return int(text.split()[0]), fields[0], fields[19]
+    # A killed process shows as a zombie while its other threads still hold its sockets.
+    state = fields[0] if fields[17] == "1" else "R"
+    return int(text.split()[0]), state, fields[19]
 
 
 def started():

@@ -1,5 +1,7 @@
 """A sweep, acceptance, thresholds and --check together, on real processes."""
 
+import pytest
+
 SPEC = """
 local: true
 procs: 2

@@ -23,6 +23,9 @@ def measurements(*flags):
 
 
 def throughput(given):
+    if not given.default_allocator:
+        # Whether glibc hands a step's memory back and faults it in again depends on a process's earlier allocations.
+        os.environ.update(MALLOC_MMAP_THRESHOLD_=str(2**30), MALLOC_TRIM_THRESHOLD_=str(2**30))
     size = ["--width", given.width, "--num-steps", given.steps, "--warmup-steps", 5]
     torchrun = ["torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={given.procs}"]
 
@@ -52,5 +55,6 @@ if __name__ == "__main__":
     parser.add_argument("check", choices=["throughput", "sleeps"])
     for flag, default in (("--procs", 1), ("--width", 64), ("--steps", 100), ("--rounds", 9)):
         parser.add_argument(flag, type=int, default=default)
+    parser.add_argument("--default-allocator", action="store_true")
     arguments = parser.parse_args()
     {"throughput": throughput, "sleeps": sleeps}[arguments.check](arguments)

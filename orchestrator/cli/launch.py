@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, NoReturn
 import typer
 
 from orchestrator.cli import flags
-from orchestrator.cli.terminal import Notes, finish_with, live_progress
+from orchestrator.cli.terminal import Notes, live_progress
 from orchestrator.sweeps.axes import members_of
 from workload.contract.errors import ExitCode, UsageError
 from workload.contract.summary import describe_failure, printable, summarize
@@ -83,17 +83,16 @@ def launch(
         print(*(render_only(member.spec, Notes()) for member in members), sep="---\n", end="")
         return
     from orchestrator import launching
+    from orchestrator.campaign import Judged, carry_out
 
     if detach:
         with live_progress() as progress:
             result = launching.detach(spec, progress)
         if not isinstance(result, launching.Detached):
-            finish_with(result, as_json)
+            finish_judged([Judged(result)], as_json)
         Notes().say(result.advice)
         print(json.dumps({"run_id": result.run_id}) if as_json else result.run_id)
         return
-    from orchestrator.campaign import carry_out
-
     with live_progress() as progress, launching.open_session(spec.store, progress) as session:
         results = carry_out(members, session, resume)
     finish_judged(results, as_json, planned=len(members) if is_sweep else None)

@@ -5,13 +5,10 @@ import os
 import sys
 import time
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING
 
-import typer
-
-from workload.contract.errors import ExitCode
 from workload.contract.record import Record
-from workload.contract.summary import describe_failure, printable, summarize
+from workload.contract.summary import printable, summarize
 
 if TYPE_CHECKING:
     from rich.status import Status
@@ -75,12 +72,3 @@ def print_record(record: Record, as_json: bool) -> None:
         sys.stdout.write(record.as_json())
     else:
         print(summarize(record))
-
-
-def finish_with(record: Record, as_json: bool) -> NoReturn:
-    if not as_json:
-        print(file=sys.stderr)
-    elif record.failure:
-        print(describe_failure(record.failure), file=sys.stderr)
-    print_record(record, as_json)
-    raise typer.Exit(ExitCode.of(record.status, has_findings=bool(record.suspects)))
